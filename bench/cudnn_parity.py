@@ -40,7 +40,7 @@ def main() -> int:
     for w in WORKLOADS:
         if w.alibi or w.dtype == "fp8" or (args.only and not {w.name, w.group} & {*args.only}):
             continue
-        # The back end has no gradient for a bias that broadcasts.
+        # The back end has no backward pass with a bias that broadcasts.
         rows = measure(replace(w, train=w.train and not w.bias), ["swath", "cudnn"], args.rounds, ["fwd", "bwd"])
         if reasons := [f"{row['pass']} {name}: {why}" for row in rows for name, why in row["absent"].items()]:
             failed |= not rows[0]["absent"].get("swath", "").startswith("UnsupportedError")  # as with 2^31 elements

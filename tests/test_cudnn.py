@@ -34,6 +34,7 @@ STAND_IN = os.environ.get("SWATH_SIMULATED_CUDNN") == "1"
         ("sm_100", {}, 90700),
         ("sm_90", {"window": (64, -1)}, 91002),
         ("sm_90", {"packed": True}, 91002),
+        ("sm_90", {"keys": 200}, 91002),
         ("sm_80", {"bias": True, "dropout_p": 0.1, "causal": True, "keys": 4096}, 91002),
         ("sm_80", {"page_size": 16, "nondeterministic": False}, 91002),
         ("sm_100", {"dim": 192, "v_dim": 128}, 91100),
@@ -59,6 +60,7 @@ def test_first_version(device, changes, first):
         ("sm_90", {"mask": True, "softcap": 5.0}, "mask, softcap"),
         ("sm_90", {"bias": True, "padded": True}, "bias with padded"),
         ("sm_90", {"dropout_p": 0.1, "packed": True, "causal": True}, "top_left"),
+        ("sm_90", {"queries": 1, "keys": 512, "kv_heads": 2, "window": (64, 0)}, "one query with grouped heads"),
         ("sm_90", {"fp8": True}, "no 16-bit results"),
         ("sm_100", {"dropout_p": 0.1}, "linear memory"),
         ("sm_100", {"bias": True, "nondeterministic": False}, "deterministic=False"),
@@ -161,6 +163,7 @@ def test_table(case):
         Case((2, 0, 1) * 180, heads=(1, 1), dim=16, batching="packed", max_seqlen=True),
         Case((50, 50), (128, 128), bias="bhqk", bias_holes=True, max_logit=True),
         Case((50,), (77,), dtype="float16", bias="hqk", bias_holes=True, window=(40, 0)),
+        Case((1, 1), (90, 90), heads=(4, 2), causal=True),
         Case((1, 1, 1), (90, 0, 17), heads=(4, 2), batching="padded", page_size=16),
         Case((1, 30, 3), (70, 30, 2), batching="packed", page_size=5, causal=True, sinks=True),
     ],
@@ -180,20 +183,36 @@ def test_a_row_that_its_bias_hides_is_empty(lowest):
     report(accuracy_faults(x, got))
 
 
-@on_hopper
-def test_a_constant_bias_may_broadcast():
-    x = make_inputs(Case((40, 40), (70, 70), bias="b11k", deterministic=False), DEVICE)
-    given = arguments(x) | {"bias": x.bias.expand(2, 2, 40, 70)}
-    q = given["q"].requires_grad_()
-    out = swath.torch.attention(**given, backend="cudnn")
-    report(accuracy_faults(x, {"out": out.detach(), "d_q": torch.autograd.grad(out, q, x.d_out)[0]}))
-
-
 def step(given, d_out):
     leaves = {name: given[name].detach().requires_grad_() for name in "qkv"}
     out = swath.torch.attention(**given | leaves | OPTIONS)
     grads = torch.autograd.grad(out, list(leaves.values()), d_out)
     return dict(zip(("out", "d_q", "d_k", "d_v"), (out.detach(), *grads), strict=True))
+
+
+@on_hopper
+@pytest.mark.parametrize("axes", ["b11k", "1hqk", "b1qk", "qk", "bh1k", "k"])
+def test_a_bias_may_broadcast_only_in_the_forward_pass(axes):
+    x = make_inputs(Case((40, 40), (70, 70), bias=axes, deterministic=False), DEVICE)
+    for bias in (x.bias, x.bias.expand(2, 2, 40, 70)):
+        given = arguments(x) | {"bias": bias}
+        report(accuracy_faults(x, {"out": swath.torch.attention(**given, backend="cudnn")}))
+        with pytest.raises(swath.UnsupportedError, match="backward pass with a bias that broadcasts"):
+            step(given, x.d_out)
+
+
+@on_hopper
+def test_a_whole_bias_may_be_constant():
+    x = make_inputs(Case((40, 40), (70, 70), bias="bhqk"), DEVICE)
+    report(accuracy_faults(x, step(arguments(x), x.d_out)))
+
+
+@on_hopper
+@pytest.mark.parametrize(("queries", "keys"), [(40, 70), (1, 128)])
+def test_very_low_logits_have_finite_gradients(queries, keys):
+    x = make_inputs(Case((queries,), (keys,)), DEVICE)
+    x.q[..., 0], x.k[..., 0] = 32, -32
+    assert all(result.isfinite().all() for result in step(arguments(x), x.d_out).values())
 
 
 @on_hopper
@@ -305,5 +324,5 @@ def test_what_only_a_pass_shows_is_refused_by_name():
         swath.torch.attention(q, q, q, bias=bias.T, **OPTIONS)
     with pytest.raises(swath.UnsupportedError, match="gradient through lse"):
         swath.torch.attention(q, q, q, return_lse=True, **OPTIONS)[1].sum().backward()
-    with pytest.raises(swath.UnsupportedError, match="gradient of a bias that broadcasts"):
+    with pytest.raises(swath.UnsupportedError, match="backward pass with a bias that broadcasts"):
         swath.torch.attention(q, q, q, bias=bias, **OPTIONS).sum().backward()

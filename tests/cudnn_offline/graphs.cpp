@@ -71,7 +71,7 @@ struct Trial {
     const Problem whole = problem();
     try {
       for (const Pass pass : {Pass::forward, Pass::backward}) {
-        if (pass == Pass::backward && whole.has(kPages)) continue;
+        if (pass == Pass::backward && (whole.has(kPages) || (whole.has(kBias) && !d_bias))) continue;
         Operands operands = cudnn::plain_operands(whole);
         if (maximum && pass == Pass::forward && !whole.has(kSinks)) operands.row_max = operands.lse;
         if (d_bias && pass == Pass::backward) operands.d_bias = operands.bias;

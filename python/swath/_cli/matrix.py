@@ -50,10 +50,6 @@ This page is the output of `swath support`, and a test fails when it is stale. F
 
 def has_run(backend: str | None, problem: Problem, device: str) -> bool:
     """Whether the back end has passed tests of this kind of problem on real hardware."""
-    if backend == "cudnn":
-        options = (problem.padded, problem.packed, problem.page_size, problem.bias, problem.sinks, problem.dropout_p)
-        if any(options) or problem.dim > 128:
-            return False
     if backend == "hopper" and problem.mask:
         return False
     return backend is not None and (device == "cpu" or (device == "sm_90" and not problem.fp8))

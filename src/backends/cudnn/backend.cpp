@@ -14,8 +14,10 @@ class CudnnPlan final : public Plan {
  public:
   // Building both passes now lets another back end take what cuDNN turns out to lack.
   CudnnPlan(const Problem& problem, const Device& device) : problem_(problem), device_(device) {
-    workspace_bytes(Pass::forward, plain_operands(problem));
-    if (!problem.has(kPages)) workspace_bytes(Pass::backward, plain_operands(problem));
+    const Operands operands = plain_operands(problem);
+    workspace_bytes(Pass::forward, operands);
+    if (!problem.has(kPages) && !first_limit(problem, Pass::backward, operands))
+      workspace_bytes(Pass::backward, operands);
   }
 
   std::size_t workspace_bytes(Pass pass, const Operands& operands) const override {

@@ -39,6 +39,10 @@ View take_rows(Workspace& workspace, DType dtype, const Extents& extents) {
   return view;
 }
 
+View take_bias(Workspace& workspace, const ScoreShape& shape) {
+  return gpu::take_tensor(workspace, shape.dtype, {shape.batch, shape.heads, shape.queries, shape.keys});
+}
+
 View vector_of(i32* values) { return values == nullptr ? View{} : View{values, DType::int32, 1}; }
 
 // cuDNN's offsets have 32 bits, it finds packed sequences by their rows, and it lays its sums out like their results.
@@ -68,8 +72,7 @@ Operands plain_operands(const Problem& problem) {
   }
   if (problem.has(kFp8)) operands.d_out.dtype = DType::e5m2;
   operands.lse = gpu::take_tensor(nowhere, DType::float32, gpu::query_extents(problem));
-  const ScoreShape& bias = problem.bias;
-  operands.bias = gpu::take_tensor(nowhere, bias.dtype, {bias.batch, bias.heads, bias.queries, bias.keys});
+  operands.bias = take_bias(nowhere, problem.bias);
   if (problem.has(kSinks)) operands.sinks = operands.d_sinks = {.dtype = DType::float32, .head_stride = 1};
   return operands;
 }
@@ -92,7 +95,9 @@ Call::Call(const Problem& problem, Pass pass, const Operands& operands, Workspac
   }
   add_statistics(workspace);
   if (operands.bias) add_bias(kScoreBias, operands.bias);
-  if (operands.d_bias) add_bias(kDScoreBias, operands.d_bias);
+  if (!operands.bias || pass == Pass::forward) return;
+  // A constant bias gets a gradient too: without one cuDNN picks other kernels, which have given wrong results.
+  add_bias(kDScoreBias, operands.d_bias ? operands.d_bias : take_bias(workspace, problem.bias));
 }
 
 void Call::add_lengths(Workspace& workspace) {

@@ -12,6 +12,7 @@ inline bool is_ragged(const Problem& problem) { return problem.queries.ragged() 
 // The same band, counted from the top-left diagonal wherever cuDNN needs that and it can be.
 inline Band band_for(const Problem& problem) {
   Band band = problem.band;
+  if (band.bottom_right && band.left == Band::kOpen && problem.queries.longest == 1) band.right = Band::kOpen;
   const bool has_left = band.left != Band::kOpen, has_right = band.right != Band::kOpen;
   if (!has_left && !has_right) band.bottom_right = false;
   if (!band.bottom_right || is_ragged(problem)) return band;
@@ -27,9 +28,10 @@ inline bool needs_lengths(const Problem& problem) {
   const Band& band = problem.band;
   const bool outruns_keys = problem.queries.rows > problem.keys.rows &&
                             (band.left != Band::kOpen || (band.right != Band::kOpen && band.bottom_right));
-  // Otherwise its backward pass gives a part-filled tile's missing keys a logit of 0, which overflows below -88.
-  const bool has_bias_and_tail = problem.has(kBias) && problem.keys.rows % 128 != 0;
-  return is_ragged(problem) || outruns_keys || has_bias_and_tail;
+  // Otherwise its 16-bit backward pass gives what a part-filled tile lacks a logit of 0, which overflows where lse is
+  // below -88. Before 9.15.1 it also reads out of bounds there.
+  const bool has_tail = !problem.has(kFp8) && (problem.keys.rows % 128 != 0 || problem.queries.rows == 1);
+  return is_ragged(problem) || outruns_keys || has_tail;
 }
 
 // Of a bias, with 1 for each axis that it repeats along.
@@ -37,6 +39,11 @@ inline std::array<i64, 4> stored_extents(const ScoreShape& shape, const View& vi
   const auto stored = [](i32 extent, i64 stride) { return stride == 0 ? 1 : extent; };
   return {stored(shape.batch, view.batch_stride), stored(shape.heads, view.head_stride),
           stored(shape.queries, view.row_stride), shape.keys};
+}
+
+inline bool broadcasts(const Problem& problem, const View& bias) {
+  const std::array<i64, 4> scores{problem.batch, problem.queries.heads, problem.queries.rows, problem.keys.rows};
+  return stored_extents(problem.bias, bias) != scores;
 }
 
 }  // namespace swath::cudnn

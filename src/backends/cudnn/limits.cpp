@@ -67,6 +67,8 @@ constexpr std::array kLimits{
           [](const Case& c) { return c.version == 91400 && c.has_left() && !c.has_right() && c.keys.longest > 1024; }},
     Limit{"packed keys with queries that are not", kNever,
           [](const Case& c) { return c.keys.packed && !c.queries.packed; }},
+    Limit{"one query with grouped heads and a right bound, which is a known fault", kNever,
+          [](const Case& c) { return c.queries.longest == 1 && c.group() > 1 && c.has_right(); }},
     Limit{"one query with sinks", kNever, [](const Case& c) { return c.queries.longest == 1 && c.has(kSinks); }},
     Limit{"a bias or dropout with this bottom-right band; with equal lengths, pass diagonal=\"top_left\"", kNever,
           [](const Case& c) { return c.has_shifted_right() && (c.has(kBias) || c.has(kDropout)); }},
@@ -101,10 +103,9 @@ constexpr std::array kLimits{
     Limit{"a head size above 128 on Blackwell", 91100,
           [](const Case& c) { return c.on_blackwell() && c.widest() > 128; }},
     // Earlier versions mask with the lowest float and not with -inf.
-    Limit{"lengths, a bias or dropout", 91002,
+    Limit{"lengths, one query, keys that are no multiple of 128, a bias or dropout", 91002,
           [](const Case& c) { return needs_lengths(c) || c.has(kBias) || c.has(kDropout); }},
     Limit{"a window that is open on the right", 91002, [](const Case& c) { return c.has_left() && !c.has_right(); }},
-    Limit{"one query with a right bound", 91002, [](const Case& c) { return c.queries.rows == 1 && c.has_right(); }},
     Limit{"Blackwell", 90700, [](const Case& c) { return c.sm >= 100; }},
     Limit{"a right window", 90600, [](const Case& c) { return c.has_right() && c.given.right > 0; }},
     Limit{"the bottom-right diagonal", 90600, [](const Case& c) { return c.given.bottom_right; }},
@@ -144,7 +145,6 @@ Refusal first_limit(const Problem& problem, const Device& device) {
 
 Refusal first_limit(const Problem& problem, Pass pass, const Operands& operands) {
   const i32 batch = problem.batch, heads = problem.queries.heads, key_heads = problem.keys.heads;
-  const std::array<i64, 4> scores{batch, heads, problem.queries.rows, problem.keys.rows};
   const std::pair<const char*, bool> limits[]{
       {"a gradient through lse", static_cast<bool>(operands.d_lse)},
       {"max_logit or row_max with sinks, which it would count",
@@ -152,8 +152,9 @@ Refusal first_limit(const Problem& problem, Pass pass, const Operands& operands)
       {"a bias that is not contiguous and aligned to 16 bytes",
        (operands.bias && !is_contiguous(problem.bias, operands.bias)) ||
            (operands.d_bias && !is_contiguous(problem.bias, operands.d_bias))},
-      {"the gradient of a bias that broadcasts, for which it needs memory for every score",
-       operands.d_bias && stored_extents(problem.bias, operands.bias) != scores},
+      // Its gradient needs memory for every score. Without that, 9.19 gave a wrong d_q for [batch, 1, 1, key].
+      {"a backward pass with a bias that broadcasts",
+       pass == Pass::backward && operands.bias && broadcasts(problem, operands.bias)},
       {"an FP8 scale for each sequence or head, as the recipes make; give one for each tensor",
        !is_one_value(operands.q_scale, batch, heads) || !is_one_value(operands.k_scale, batch, key_heads) ||
            !is_one_value(operands.v_scale, batch, key_heads) || !is_one_value(operands.d_out_scale, batch, heads)},
