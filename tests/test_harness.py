@@ -1,6 +1,9 @@
 """The reference agrees with PyTorch's attention, and the comparison notices small faults."""
 
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +39,13 @@ def test_new_memory_is_poisoned():
     with poisoned():
         assert torch.empty(9).isnan().all()
         assert torch.empty(8, dtype=torch.uint8).view(torch.float32).isnan().all()
+
+
+def test_a_soak_counts_its_cases():
+    command = [sys.executable, "-m", "harness.soak", "cpu", "12", "--families", "4", "--processes", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "12 passed and 0 failed of 12, in 4 families" in result.stdout
 
 
 def test_cases_have_names_of_their_own():

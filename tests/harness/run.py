@@ -1,6 +1,7 @@
 """Runs a case through `swath.torch.attention` and holds the results to the reference."""
 
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -48,14 +49,28 @@ def through_fp8_entry(x, given, d_out):
     return {name: tensor for name, tensor in results.items() if tensor is not None}
 
 
+def runner(x, backend, move=lambda tensor: tensor, **options):
+    """A function that gives the results by name, with axes as in `Inputs`. `move` takes a tensor to the back end."""
+
+    def moved(values):
+        return {name: move(value) if isinstance(value, torch.Tensor) else value for name, value in values.items()}
+
+    case = x.case
+    given = moved(arguments(x)) | {"return_max_logit": case.max_logit, "backend": backend} | options
+    d_out = move(as_view(in_layout(case, x.d_out), case.view))
+    x = replace(x, scales=moved(x.scales), **moved({"d_lse": x.d_lse}))
+
+    def results():
+        torch.manual_seed(DROPOUT_SEED)
+        found = (through_fp8_entry if case.fp8 else through_autograd)(x, given, d_out)
+        laid_out = ("out", "d_q", "d_k", "d_v")
+        return {name: (in_layout(case, t) if name in laid_out else t).detach() for name, t in found.items()}
+
+    return results
+
+
 def run(x, backend, **options):
-    """The results by name, with axes as in `Inputs`."""
-    case, given = x.case, arguments(x) | {"return_max_logit": x.case.max_logit, "backend": backend} | options
-    torch.manual_seed(DROPOUT_SEED)
-    entry = through_fp8_entry if case.fp8 else through_autograd
-    results = entry(x, given, as_view(in_layout(case, x.d_out), case.view))
-    laid_out = ("out", "d_q", "d_k", "d_v")
-    return {name: (in_layout(case, t) if name in laid_out else t).detach() for name, t in results.items()}
+    return runner(x, backend, **options)()
 
 
 def dropout_mask(backend, shape, rate, seed=DROPOUT_SEED):
