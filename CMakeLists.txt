@@ -30,7 +30,8 @@ find_path(SWATH_CUDA_INCLUDE_DIR nvrtc.h REQUIRED
 
 # Everything behind the C API. The native tests link it too.
 add_library(swath_objects OBJECT)
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/cache/*.cpp src/quantize/*.cpp src/parallel/*.cpp src/api/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/cache/*.cpp src/quantize/*.cpp src/padding/*.cpp
+  src/parallel/*.cpp src/api/*.cpp)
 target_sources(swath_objects PRIVATE ${sources})
 target_include_directories(swath_objects PUBLIC src include)
 target_include_directories(swath_objects SYSTEM PUBLIC ${SWATH_CUDA_INCLUDE_DIR})

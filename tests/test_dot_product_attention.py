@@ -6,14 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import swath.torch
+from harness.backends import device_of, marks_of
 from harness.megatron import AttnMaskType, core_attention
 from harness.plain_layer import plain_attention
 from harness.run import poisoned
 from swath import flash
 from swath._request import Options
 from swath.torch import DotProductAttention
+from swath.torch._padding import lengths_from_sums, read_mask
 
 HEADS, DIM, QUERIES, KEYS = 6, 8, 7, 10
 
@@ -81,6 +84,30 @@ def test_padding_on_the_left_and_in_holes():
     out = module(attn_mask_type="padding_causal", attention_type="self")(*spoilt, ~tokens[:, None, None])
     assert_close(out[1, tokens[1]], plain(tensors, 1, tokens[1], tokens[1], window=(-1, 0))[0])
     assert not out[~tokens].any()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(device_of(name), marks=marks_of(name)) for name in ("cpu", "portable")]
+)
+@pytest.mark.parametrize(("batch", "rows"), [(3, 1300), (700, 5), (2, 0), (0, 4)])
+def test_the_library_reads_padding_as_the_operators_do(device, batch, rows):
+    hidden = (torch.rand(rows, 1, 1, batch, device=device) > torch.rand(batch, device=device)).transpose(0, 3)
+    sums = torch.randint(9, (2 * batch + 2,), device=device).cumsum(0)[::2]
+
+    def read():
+        return [*read_mask(hidden, True, True), *(lengths_from_sums("sums", each) for each in (sums, sums.int()))]
+
+    with FlopCounterMode(display=False):  # any mode has to see operators
+        want = read()
+    torch.testing.assert_close(read(), want, check_dtype=False, rtol=0, atol=0)
+
+
+def test_a_padding_mask_may_change_in_place():
+    attend, tensors, hidden = module(attn_mask_type="padding"), inputs(KEYS), hidden_after([3, 6], KEYS)
+    first = attend(*tensors, hidden)
+    hidden.copy_(hidden_after([8, 2], KEYS))
+    assert torch.equal(attend(*tensors, hidden), attend(*tensors, hidden_after([8, 2], KEYS)))
+    assert not torch.autograd.grad(first.sum(), tensors[1])[0][0, 3:].any()
 
 
 def test_arbitrary_mask_sinks_and_max_logit():
@@ -203,6 +230,8 @@ MASK = torch.zeros(2, 1, 1, KEYS, dtype=torch.bool)
         ({"attn_mask_type": ["causal"]}, "attn_mask_type is of type list"),
         ({"bottom_right_diagonal": "no"}, "bottom_right_diagonal is 'no'; expected one of"),
         ({"attn_mask_type": "padding", "cu_seqlens_q": [0, 3, 8]}, "cu_seqlens_q is of type list"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.ones(3)}, "cu_seqlens has type float32"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.tensor(3)}, r"cu_seqlens has shape \[\]"),
         ({"attn_mask_type": "padding", "attention_mask": (MASK,)}, "attention_mask is of type tuple"),
         ({"core_attention_bias_type": "pre_scale_bias", "core_attention_bias": 1.0}, "core_attention_bias is of type"),
         ({"inference_params": {}}, "inference_params is of type dict; expected InferenceParams"),

@@ -175,6 +175,26 @@ typedef struct swath_quantization {
 /* Needs no workspace. */
 SWATH_API swath_status swath_quantize(const swath_quantization* quantization, const swath_execution* execution);
 
+/* Padding as other libraries describe it, and the fields of a request that say the same. */
+typedef struct swath_padding {
+  size_t struct_size;
+  int32_t device_type; /* swath_device_type */
+  int32_t device_index;
+  /* One of these two. */
+  swath_tensor hidden;     /* bool [batch, 1, 1, row], true at padding, which may be on either side or in holes */
+  swath_tensor cu_seqlens; /* [batch + 1] sums of the true lengths */
+
+  /* Results, which overlap nothing else. The last two are optional, and need `hidden`. */
+  swath_tensor seqlens;   /* int64 [batch]: where each sequence's last token ends */
+  swath_tensor mask;      /* for keys: the opposite of `hidden` */
+  swath_tensor key_range; /* for queries: int32 [batch, row, 2], which leaves a token all keys and padding none */
+} swath_padding;
+
+#define SWATH_PADDING_INIT {.struct_size = sizeof(swath_padding)}
+
+/* Needs no workspace. */
+SWATH_API swath_status swath_read_padding(const swath_padding* padding, const swath_execution* execution);
+
 /* Writes a step's keys and values into the request's paged `k` and `v`, as the last of each sequence's `seqlens_kv`.
    They lie as the request's `q` would, which is not read. E4M3 pages take 16-bit tokens, and cast them with `k_scale`
    and `v_scale`. Needs no workspace. */

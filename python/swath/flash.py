@@ -9,6 +9,7 @@ from swath import UnsupportedError
 from swath._request import Window
 from swath.torch import append, attention
 from swath.torch._arguments import forwards_to
+from swath.torch._padding import lengths_from_sums
 from swath.torch.modules.rotary import turn
 
 __all__ = [
@@ -103,7 +104,8 @@ def flash_attn_varlen_func(
         q, k, v, softmax_scale, causal, window_size, softcap, return_attn_probs,
         dropout_p=dropout_p, alibi_slopes=alibi_slopes, deterministic=deterministic,
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_kv=max_seqlen_k, page_table=block_table,
-        cu_seqlens_kv=None if paged else cu_seqlens_k, seqlens_kv=cu_seqlens_k.diff() if paged else None,
+        cu_seqlens_kv=None if paged else cu_seqlens_k,
+        seqlens_kv=lengths_from_sums("cu_seqlens_k", cu_seqlens_k) if paged else None,
     )  # fmt: skip
     return _with_probabilities(result, dropout_p) if return_attn_probs else result
 
@@ -164,8 +166,8 @@ def flash_attn_with_kvcache(
 
     There is no gradient. `num_splits` is only a hint.
     """
-    _expect_together(k=k, v=v)
-    _expect_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    _expect_together("k and v", k, v)
+    _expect_together("rotary_cos and rotary_sin", rotary_cos, rotary_sin)
     if cache_batch_idx is not None and block_table is not None:
         raise ValueError("cache_batch_idx is given with block_table; expected at most one of them")
     # An entry of a contiguous cache is one long page.
@@ -203,10 +205,9 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
 
 
-def _expect_together(**pair: Tensor | None) -> None:
-    (name, first), (other, second) = pair.items()
+def _expect_together(names: str, first: Tensor | None, second: Tensor | None) -> None:
     if (first is None) != (second is None):
-        raise ValueError(f"only one of {name} and {other} is given; expected both or neither")
+        raise ValueError(f"only one of {names} is given; expected both or neither")
 
 
 def _expect_rotary_tables(cos: Tensor, sin: Tensor, capacity: int, dim: int) -> None:

@@ -89,6 +89,10 @@ swath_status swath_backward(const swath_request* request, const swath_execution*
   return run_pass(request, Pass::backward, execution);
 }
 
+swath_status swath_read_padding(const swath_padding* padding, const swath_execution* execution) {
+  return guarded([&] { run(read_struct(padding, "padding"), read_struct(execution, "execution")); });
+}
+
 swath_status swath_quantize(const swath_quantization* quantization, const swath_execution* execution) {
   return guarded([&] { run(read_struct(quantization, "quantization"), read_struct(execution, "execution")); });
 }

@@ -10,6 +10,7 @@
 #include "core/indices.hpp"
 #include "core/request.hpp"
 #include "jit/device.hpp"
+#include "padding/read.hpp"
 #include "quantize/quantizer.hpp"
 
 namespace swath {
@@ -180,6 +181,12 @@ void run(const swath_quantization& quantization, const swath_execution& executio
   const quantize::Quantizer quantizer(quantization);
   device_of(quantization.device_type == SWATH_CUDA, quantization.device_index);
   quantizer.run(execution.stream, thread_count(execution.threads));
+}
+
+void run(const swath_padding& padding, const swath_execution& execution) {
+  expect_enum("device_type", padding.device_type, SWATH_CUDA, "swath_device_type");
+  device_of(padding.device_type == SWATH_CUDA, padding.device_index);
+  padding::read(padding, execution.stream);
 }
 
 }  // namespace swath

@@ -11,5 +11,6 @@ std::vector<Verdict> explain(const swath_request& request, const std::optional<D
 std::size_t workspace_bytes(const swath_request& request, Pass pass);
 void run(const swath_request& request, Pass pass, const swath_execution& execution);
 void run(const swath_quantization& quantization, const swath_execution& execution);
+void run(const swath_padding& padding, const swath_execution& execution);
 
 }  // namespace swath

@@ -67,6 +67,8 @@ struct Torch {
         float16(torch.attr("float16")),
         float32(torch.attr("float32")),
         uint8(torch.attr("uint8")),
+        int32(torch.attr("int32")),
+        int64(torch.attr("int64")),
         dtype_keyword(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype")))),
         api(static_cast<const ExchangeApi*>(
             nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"))) {
@@ -74,7 +76,7 @@ struct Torch {
   }
 
   nb::object tensor, parameter, new_empty, is_neg, empty_like, get_num_threads, bfloat16, float16, float32, uint8,
-      dtype_keyword;
+      int32, int64, dtype_keyword;
   const ExchangeApi* api;
 };
 
@@ -128,10 +130,16 @@ class Call {
 
   // A contiguous tensor of the shape that `tensor` has; of q's type unless one is given.
   nb::object allocate(swath_tensor& tensor, nb::handle dtype = {}) {
-    const nb::tuple shape = shape_of(tensor);
-    const std::array arguments{first_.ptr(), shape.ptr(), dtype.ptr()};
-    PyObject* result =
-        PyObject_Vectorcall(torch->new_empty.ptr(), arguments.data(), 2, dtype ? torch->dtype_keyword.ptr() : nullptr);
+    // PyTorch parses separate extents a third sooner than a tuple of them.
+    std::array<nb::object, SWATH_MAX_RANK> extents;
+    std::array<PyObject*, SWATH_MAX_RANK + 2> arguments{first_.ptr()};
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      extents[axis] = nb::int_(tensor.shape[axis]);
+      arguments[1 + axis] = extents[axis].ptr();
+    }
+    arguments[1 + tensor.rank] = dtype.ptr();
+    PyObject* result = PyObject_Vectorcall(torch->new_empty.ptr(), arguments.data(), 1 + tensor.rank,
+                                           dtype ? torch->dtype_keyword.ptr() : nullptr);
     if (result == nullptr) throw nb::python_error();
     return adopt(nb::steal(result), tensor);
   }
@@ -291,11 +299,33 @@ bool quantize(const nb::list& casts, nb::handle layout, bool dispatched) {
   return true;
 }
 
+// Gives (seqlens, mask, key_range) of a bool padding mask, or of cumulative lengths; None where the passes would.
+nb::object read_padding(const char* name, nb::handle given, bool with_mask, bool with_key_range) {
+  Call call(false);
+  swath_padding padding = SWATH_PADDING_INIT;
+  const bool is_mask = with_mask || with_key_range;
+  swath_tensor& input = is_mask ? padding.hidden : padding.cu_seqlens;
+  if (!call.read(name, given, input)) return nb::none();
+  const int64_t batch = is_mask ? input.shape[0] : std::max<int64_t>(input.shape[0] - 1, 0);
+  padding.seqlens = {.rank = 1, .shape = {batch}};
+  if (with_key_range) padding.key_range = {.rank = 3, .shape = {batch, input.shape[3], 2}};
+  nb::object results = nb::make_tuple(call.allocate(padding.seqlens, torch->int64),
+                                      with_mask ? Call::allocate_like(given, padding.mask) : nb::none(),
+                                      with_key_range ? call.allocate(padding.key_range, torch->int32) : nb::none());
+  padding.device_type = call.request.device_type;
+  padding.device_index = call.request.device_index;
+  const swath_execution execution = call.resources();
+  const nb::gil_scoped_release release;
+  check(swath_read_padding(&padding, &execution));
+  return results;
+}
+
 }  // namespace
 
 void bind_torch(nb::module_& module) {
   module.def("torch_append", append);
   module.def("torch_quantize", quantize);
+  module.def("torch_read_padding", read_padding);
   module.def("load_torch", [] { torch = new Torch(nb::module_::import_("torch")); });
   module.def("torch_forward", forward);
   module.def("torch_backward", backward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),

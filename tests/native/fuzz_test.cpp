@@ -88,6 +88,26 @@ void cast_to_fp8(Draws& draws) {
   if (drawn.memory.complete()) succeeds("quantize", swath_quantize(&quantization, &execution));
 }
 
+void read_padding(Draws& draws) {
+  const int64_t batch = draws.usually(0, 3), rows = draws.usually(0, 9);
+  swath_padding padding = SWATH_PADDING_INIT;
+  padding.seqlens = test::contiguous(SWATH_INT64, {batch});
+  if (draws.one_in(3)) {
+    padding.cu_seqlens = test::contiguous(draws.among({SWATH_INT32, SWATH_INT64}), {draws.usually(1, 4)});
+  } else {
+    padding.hidden = padding.mask = test::contiguous(SWATH_BOOL, {batch, 1, 1, rows});
+    padding.key_range = test::contiguous(SWATH_INT32, {batch, rows, 2});
+  }
+  Memory memory;
+  for (swath_tensor* tensor :
+       {&padding.hidden, &padding.cu_seqlens, &padding.seqlens, &padding.mask, &padding.key_range}) {
+    if (draws.one_in(8)) spoil(*tensor, draws);
+    memory.give_indices(*tensor, [&](int64_t /*index*/) { return draws.usually(0, 9); }, draws.below(2));
+  }
+  const swath_execution execution = SWATH_EXECUTION_INIT;
+  if (memory.complete()) succeeds("padding", swath_read_padding(&padding, &execution));
+}
+
 // No page serves two places, and a step that fails changes nothing.
 void manage_a_cache(Draws& draws) {
   const swath_cache_limits limits{sizeof(swath_cache_limits), draws.usually(1, 4),  draws.usually(1, 60),
@@ -165,7 +185,7 @@ void plan_ranks(Draws& draws) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   Draws draws({data, size});
-  draws.among({attend, attend, manage_a_cache, plan_ranks, cast_to_fp8})(draws);
+  draws.among({attend, attend, manage_a_cache, plan_ranks, cast_to_fp8, read_padding})(draws);
   return 0;
 }
 

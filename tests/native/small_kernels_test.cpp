@@ -2,6 +2,7 @@
 #include "backends/common/staging.hpp"
 #include "backends/common/tensors.hpp"
 #include "compiles.hpp"
+#include "padding/read.hpp"
 
 namespace {
 
@@ -13,6 +14,7 @@ void kernels_compile() {
        {SmallKernel::fill_padding, SmallKernel::restride, SmallKernel::max_logit, SmallKernel::d_sinks}) {
     for (const char* arch : {"sm_80", "sm_90a"}) test::compile_cleanly(SmallKernel{kind}.source(), arch);
   }
+  for (const char* arch : {"sm_80", "sm_90a"}) test::compile_cleanly(padding::Kernel::source(), arch);
 }
 
 // The workspace of a forward pass whose q has been changed by `edit`.

@@ -15,9 +15,9 @@ from swath.torch._forms import PLAIN
 
 def watched() -> bool:
     """Whether something records or transforms operators, and so has to see ours."""
-    return bool(
+    return (
         is_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
@@ -69,7 +69,7 @@ def forward(
     """Gives (out, lse, max_logit), of which those not asked for may be anything."""
     results = None
     if not watched():
-        q, k, v, bias, sinks = differentiable = inputs[:5]
+        q, k, v, bias, sinks = inputs[:5]
         try:
             with_d_bias = bias is not None and bias.requires_grad
             with_d_sinks = sinks is not None and sinks.requires_grad
@@ -86,5 +86,5 @@ def forward(
         return out, lse, max_logit
     call = (out, lse, *inputs[:given]), (options, form, with_d_bias, with_d_sinks), with_lse
     # Autograd takes time even for a None.
-    recorded = _record(call, *differentiable) if with_d_bias or with_d_sinks else _record(call, q, k, v)
+    recorded = _record(call, q, k, v, bias, sinks) if with_d_bias or with_d_sinks else _record(call, q, k, v)
     return (*recorded, max_logit) if with_lse else (recorded, lse, max_logit)

@@ -229,10 +229,8 @@ class DotProductAttention(fp8.Scaled):
         qkv_format = self.qkv_format if options.qkv_format is None else options.qkv_format
         self._check_shapes(q, k, v, qkv_format)
         kind = masks.mask_type(self.attn_mask_type if options.attn_mask_type is None else options.attn_mask_type)
-        window, cache = (
-            self.window_size if options.window_size is None else options.window_size,
-            options.inference_params,
-        )
+        window = self.window_size if options.window_size is None else options.window_size
+        cache = options.inference_params
         if spread:
             refuse("a cache with context parallelism", inference_params=cache)
             if kind.padding and options.cu_seqlens_q is None and options.cu_seqlens_kv is None:
@@ -269,8 +267,9 @@ class DotProductAttention(fp8.Scaled):
             keywords |= {"deterministic": self.deterministic, "batch_invariant": self.batch_invariant}
         if not spread:
             keywords["_form"] = FLAT_HEADS
-        keywords["causal"], keywords["window"] = kind.causal, window
-        keywords["diagonal"], keywords["scale"] = diagonal, self.softmax_scale
+        if window is not None:
+            keywords["window"] = window
+        keywords["causal"], keywords["diagonal"], keywords["scale"] = kind.causal, diagonal, self.softmax_scale
         return k, v, keywords
 
     def _over_ranks(self, cp_group: Any) -> Callable[..., Any]:
@@ -279,14 +278,14 @@ class DotProductAttention(fp8.Scaled):
         return partial(parallel.attention, group=cp_group, mode=self.cp_comm_type, verify=self.cp_verify)
 
     def _check_shapes(self, q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> None:
-        of_q, of_k, of_v = shapes = q.shape, k.shape, v.shape
+        of_q, of_v = q.shape, v.shape
         (heads, dim), _, (kv_heads, v_dim) = self._head_shapes
-        ranks_fit = qkv_format in QKV_FORMATS and len(of_q) == len(of_k) == len(of_v) == len(qkv_format)
-        if ranks_fit and of_q[-2] == heads and of_k[-2] == kv_heads and of_q[-1] == dim and of_v[-1] == v_dim:
+        ranks_fit = qkv_format in QKV_FORMATS and len(of_q) == k.ndim == len(of_v) == len(qkv_format)
+        if ranks_fit and of_q[-2] == heads and of_v[-2] == kv_heads and of_q[-1] == dim and of_v[-1] == v_dim:
             return  # the library checks that the rest agrees with these
         expect_choice("qkv_format", qkv_format, QKV_FORMATS)
         names = ("query_layer", "key_layer", "value_layer")
-        for name, shape, (heads, dim) in zip(names, shapes, self._head_shapes, strict=True):
+        for name, shape, (heads, dim) in zip(names, (of_q, k.shape, of_v), self._head_shapes, strict=True):
             if len(shape) != len(qkv_format) or shape[-2:] != (heads, dim):
                 raise ValueError(f"{name} has shape {list(shape)}; expected {qkv_format!r} with {heads} heads of {dim}")
 

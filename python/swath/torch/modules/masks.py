@@ -7,6 +7,7 @@ from torch import Tensor
 
 from swath._request import Diagonal
 from swath.torch._arguments import expect_choice
+from swath.torch._padding import lengths_from_sums, read_mask
 from swath.torch.modules.base import AttentionMask, CallOptions
 
 
@@ -52,59 +53,52 @@ def diagonal(kind: MaskType, flag: bool | None, equal_lengths: bool, cached: boo
     return "bottom_right" if bottom_right else "top_left"
 
 
-def _visible(mask: object) -> Tensor:
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+def _expect_bool(mask: object) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype is not torch.bool:
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"attention_mask is {found}; expected a bool tensor that is True where a position is hidden")
-    return ~mask
+    return mask
 
 
-def _tokens(mask: object, batch: int, rows: int) -> tuple[Tensor, Tensor]:
-    """Which rows of a padding mask are tokens, and where the last one ends."""
-    visible = _visible(mask)
-    if visible.shape != (batch, 1, 1, rows):
-        raise ValueError(
-            f"attention_mask has shape {list(visible.shape)}; expected [{batch}, 1, 1, {rows}] for padding"
-        )
-    ends = visible * torch.arange(1, rows + 1, dtype=torch.int32, device=visible.device)
-    return visible, (ends.amax if rows else ends.sum)((1, 2, 3))
+def _expect_padding(mask: object, batch: int, rows: int) -> Tensor:
+    if isinstance(mask, Tensor) and mask.dtype is torch.bool and mask.shape == (batch, 1, 1, rows):
+        return mask
+    shape = list(_expect_bool(mask).shape)
+    raise ValueError(f"attention_mask has shape {shape}; expected [{batch}, 1, 1, {rows}] for padding")
 
 
 def _padding_mask(mask: AttentionMask, batch: int, queries: int, keys: int) -> dict[str, Any]:
     """The padding may be on either side, or in holes: nothing on the host can tell without a wait."""
-    query_mask, key_mask = mask if isinstance(mask, tuple | list) else (mask, mask)
-    is_query, seqlens_q = _tokens(query_mask, batch, queries)
+    query_mask, key_mask = mask if isinstance(mask, (tuple, list)) else (mask, mask)
     same = key_mask is query_mask and keys == queries
-    is_key, seqlens_kv = (is_query, seqlens_q) if same else _tokens(key_mask, batch, keys)
-    all_keys = torch.arange(0, 2 * keys + 2, keys + 1, dtype=torch.int32, device=is_query.device)  # without a copy
-    key_range = is_query.view(batch, queries, 1) * all_keys
+    seqlens_q, is_key, key_range = read_mask(_expect_padding(query_mask, batch, queries), same, True)
+    seqlens_kv = seqlens_q
+    if not same:
+        seqlens_kv, is_key, _ = read_mask(_expect_padding(key_mask, batch, keys), True, False)
     return {"seqlens_q": seqlens_q, "seqlens_kv": seqlens_kv, "mask": is_key, "key_range": key_range}
 
 
-def _side(cu_seqlens: Tensor | None, padded: Tensor | None, packed: bool) -> tuple[Tensor | None, Tensor | None]:
+def _side(name: str, sums: Tensor | None, padded: Tensor | None, packed: bool) -> tuple[Tensor | None, Tensor | None]:
     """Starts and lengths."""
     if not packed and padded is not None:
         raise ValueError("cu_seqlens_q_padded or cu_seqlens_kv_padded is given; expected them only with 'thd'")
-    if cu_seqlens is None or (packed and (padded is None or padded is cu_seqlens)):
-        return cu_seqlens, None
-    return padded, cu_seqlens.diff()
+    if sums is None or (packed and (padded is None or padded is sums)):
+        return sums, None
+    return padded, lengths_from_sums(name, sums)
 
 
 def _lengths(options: CallOptions, packed: bool, is_self: bool) -> dict[str, Any]:
-    query_side = _side(options.cu_seqlens_q, options.cu_seqlens_q_padded, packed)
-    same = options.cu_seqlens_kv is options.cu_seqlens_q and options.cu_seqlens_kv_padded is options.cu_seqlens_q_padded
-    if same or (is_self and options.cu_seqlens_kv is None):
-        key_side = query_side
-    else:
-        key_side = _side(options.cu_seqlens_kv, options.cu_seqlens_kv_padded, packed)
-    return {
-        "cu_seqlens_q": query_side[0],
-        "cu_seqlens_kv": key_side[0],
-        "seqlens_q": query_side[1],
-        "seqlens_kv": key_side[1],
-        "max_seqlen_q": options.max_seqlen_q if packed else None,
-        "max_seqlen_kv": options.max_seqlen_kv if packed else None,
-    }
+    of_q, of_kv = options.cu_seqlens_q, options.cu_seqlens_kv
+    starts_q, seqlens_q = starts_kv, seqlens_kv = _side("cu_seqlens_q", of_q, options.cu_seqlens_q_padded, packed)
+    same = of_kv is of_q and options.cu_seqlens_kv_padded is options.cu_seqlens_q_padded
+    if not same and not (is_self and of_kv is None):
+        starts_kv, seqlens_kv = _side("cu_seqlens_kv", of_kv, options.cu_seqlens_kv_padded, packed)
+    keywords: dict[str, Any] = {"cu_seqlens_q": starts_q, "cu_seqlens_kv": starts_kv}
+    if seqlens_q is not None or seqlens_kv is not None:  # each keyword costs host time
+        keywords["seqlens_q"], keywords["seqlens_kv"] = seqlens_q, seqlens_kv
+    if packed and (options.max_seqlen_q is not None or options.max_seqlen_kv is not None):
+        keywords["max_seqlen_q"], keywords["max_seqlen_kv"] = options.max_seqlen_q, options.max_seqlen_kv
+    return keywords
 
 
 def visibility(
@@ -121,8 +115,8 @@ def visibility(
     elif kind.name == "no_mask":
         raise ValueError("attention_mask is given and attn_mask_type is 'no_mask'; expected 'padding' or 'arbitrary'")
     elif not kind.padding:
-        keywords["mask"] = _visible(mask)
+        keywords["mask"] = ~_expect_bool(mask)
     elif not keywords and not cached:
-        axis = qkv_format.index("s")
-        return _padding_mask(mask, q.shape[1 - axis], q.shape[axis], k.shape[axis])
+        axis, shape = 1 if qkv_format == "bshd" else 0, q.shape
+        return _padding_mask(mask, shape[1 - axis], shape[axis], k.shape[axis])
     return keywords
