@@ -46,8 +46,6 @@ class Form {
     return out;
   }
 
-  bool is_plain() const { return kind_ == kPlain; }
-
  private:
   static constexpr int kPlain = 0, kFlatHeads = 1, kHeadsFirst = 2, kHeadsFirstPacked = 3;
 

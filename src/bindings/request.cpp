@@ -159,12 +159,12 @@ swath_request abstract_request(const nb::tuple& inputs, const nb::tuple& options
   return request;
 }
 
-nb::tuple shape_of(const swath_tensor& tensor) {
-  auto shape = nb::steal<nb::tuple>(PyTuple_New(tensor.rank));
-  if (!shape.is_valid()) throw nb::python_error();
-  for (int axis = 0; axis < tensor.rank; ++axis)
-    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(tensor.shape[axis]).release().ptr());
-  return shape;
+nb::tuple tuple_of(std::span<const int64_t> values) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (std::size_t index = 0; index < values.size(); ++index)
+    PyTuple_SET_ITEM(tuple.ptr(), index, nb::int_(values[index]).release().ptr());
+  return tuple;
 }
 
 }  // namespace swath::python

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <span>
 #include <stdexcept>
 #include <string_view>
 
@@ -80,6 +81,7 @@ swath_tensor abstract_tensor(const char* name, nb::handle description);
 // A request without data. Each input is None or such a description.
 swath_request abstract_request(const nb::tuple& inputs, const nb::tuple& options);
 
-nb::tuple shape_of(const swath_tensor& tensor);
+nb::tuple tuple_of(std::span<const int64_t> values);
+inline nb::tuple shape_of(const swath_tensor& tensor) { return tuple_of({tensor.shape, tensor.shape + tensor.rank}); }
 
 }  // namespace swath::python

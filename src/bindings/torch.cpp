@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "bindings/forms.hpp"
 #include "bindings/parts.hpp"
@@ -54,29 +55,43 @@ int64_t padded_bytes(const swath_tensor& tensor) {
   return (bytes + kAlignment - 1) / kAlignment * kAlignment;
 }
 
+// Gives a tensor the strides that leave no gaps, and keep its axes in their order in memory.
+void close_gaps(swath_tensor& tensor) {
+  const swath_tensor given = tensor;
+  for (int axis = 0; axis < given.rank; ++axis) {
+    uint64_t stride = 1;  // may wrap, but only for a tensor that no memory holds
+    for (int inner = 0; inner < given.rank; ++inner) {
+      if (std::pair(given.strides[inner], -inner) < std::pair(given.strides[axis], -axis))
+        stride *= std::max<int64_t>(given.shape[inner], 1);
+    }
+    tensor.strides[axis] = static_cast<int64_t>(stride);
+  }
+}
+
 // What a call needs from the torch module, looked up once.
 struct Torch {
   explicit Torch(const nb::module_& torch)
       : tensor(torch.attr("Tensor")),
         parameter(torch.attr("nn").attr("Parameter")),
-        new_empty(tensor.attr("new_empty")),
         is_neg(tensor.attr("is_neg")),
+        new_empty_strided(tensor.attr("new_empty_strided")),
         empty_like(torch.attr("empty_like")),
+        empty_strided_cpu(torch.attr("_C").attr("_dynamo").attr("guards").attr("_empty_strided_cpu")),
+        empty_strided_cuda(torch.attr("_C").attr("_dynamo").attr("guards").attr("_empty_strided_cuda")),
+        current_gpu(nb::getattr(torch.attr("_C"), "_cuda_getDevice", nb::none())),  // not in builds without CUDA
+        is_deterministic(torch.attr("_C").attr("_get_deterministic_algorithms")),
         get_num_threads(torch.attr("get_num_threads")),
-        bfloat16(torch.attr("bfloat16")),
-        float16(torch.attr("float16")),
-        float32(torch.attr("float32")),
-        uint8(torch.attr("uint8")),
-        int32(torch.attr("int32")),
-        int64(torch.attr("int64")),
-        dtype_keyword(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype")))),
+        dtypes{torch.attr("uint8"),   torch.attr("bfloat16"),      torch.attr("float16"),
+               torch.attr("float32"), torch.attr("int32"),         torch.attr("int64"),
+               torch.attr("bool"),    torch.attr("float8_e4m3fn"), torch.attr("float8_e5m2")},
         api(static_cast<const ExchangeApi*>(
             nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"))) {
     if (api->major != 1) throw nb::import_error("this PyTorch uses a version of DLPack other than 1");
   }
 
-  nb::object tensor, parameter, new_empty, is_neg, empty_like, get_num_threads, bfloat16, float16, float32, uint8,
-      int32, int64, dtype_keyword;
+  nb::object tensor, parameter, is_neg, new_empty_strided, empty_like, empty_strided_cpu, empty_strided_cuda,
+      current_gpu, is_deterministic, get_num_threads;
+  std::array<nb::object, SWATH_FLOAT8_E5M2 + 1> dtypes;  // by swath_dtype; a tensor without one holds bytes
   const ExchangeApi* api;
 };
 
@@ -128,30 +143,24 @@ class Call {
     return true;
   }
 
-  // A contiguous tensor of the shape that `tensor` has; of q's type unless one is given.
-  nb::object allocate(swath_tensor& tensor, nb::handle dtype = {}) {
-    // PyTorch parses separate extents a third sooner than a tuple of them.
-    std::array<nb::object, SWATH_MAX_RANK> extents;
-    std::array<PyObject*, SWATH_MAX_RANK + 2> arguments{first_.ptr()};
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-      extents[axis] = nb::int_(tensor.shape[axis]);
-      arguments[1 + axis] = extents[axis].ptr();
-    }
-    arguments[1 + tensor.rank] = dtype.ptr();
-    PyObject* result = PyObject_Vectorcall(torch->new_empty.ptr(), arguments.data(), 1 + tensor.rank,
-                                           dtype ? torch->dtype_keyword.ptr() : nullptr);
-    if (result == nullptr) throw nb::python_error();
-    return adopt(nb::steal(result), tensor);
+  // A contiguous tensor of the type and shape that `tensor` has.
+  nb::object allocate(swath_tensor& tensor) {
+    std::ranges::fill(tensor.strides, 0);
+    return allocate_dense(tensor);
   }
 
-  static nb::object allocate_like(nb::handle model, swath_tensor& tensor, nb::handle dtype = {}) {
-    return adopt(dtype ? torch->empty_like(model, nb::arg("dtype") = dtype) : torch->empty_like(model), tensor);
+  // As empty_like. A registered operator has to match its very strides, and a broadcast axis has no place in memory.
+  nb::object allocate_like(nb::handle model, swath_tensor& tensor, int32_t dtype) {
+    tensor = view_of(model);
+    tensor.dtype = dtype;
+    if (!dispatched_ && std::count(tensor.strides, tensor.strides + tensor.rank, 0) == 0) return allocate_dense(tensor);
+    return adopt(torch->empty_like(model, nb::arg("dtype") = torch->dtypes[dtype]), tensor);
   }
 
-  // That of out, d_q, d_k and d_v, where it is not q's.
-  nb::handle result_dtype() const {
-    if (request.q.dtype != SWATH_FLOAT8_E4M3) return {};
-    return request.result_dtype == SWATH_FLOAT16 ? torch->float16 : torch->bfloat16;
+  // That of d_q, d_k and d_v.
+  int32_t result_dtype() const {
+    if (request.q.dtype != SWATH_FLOAT8_E4M3) return request.q.dtype;
+    return request.result_dtype == SWATH_FLOAT16 ? SWATH_FLOAT16 : SWATH_BFLOAT16;
   }
 
   // PyTorch's threads, or its current stream.
@@ -174,7 +183,7 @@ class Call {
     alignas(64) std::array<char, 8192> little;  // a CPU pass has ended when it returns
     bytes.data = little.data();
     const bool allocates = bytes.shape[0] > (request.device_type == SWATH_CPU ? std::ssize(little) : 0);
-    const nb::object workspace = allocates ? allocate(bytes, torch->uint8) : nb::object();
+    const nb::object workspace = allocates ? allocate(bytes) : nb::object();
     if (lends_lse) request.lse.data = bytes.data;
     if (execution.workspace_bytes > 0) execution.workspace = static_cast<char*>(bytes.data) + lent;
     check([&] {
@@ -184,11 +193,33 @@ class Call {
   }
 
  private:
-  static nb::object adopt(nb::object result, swath_tensor& tensor) {
+  static swath_tensor view_of(nb::handle object) {
     dl::dltensor view;
-    if (torch->api->view_from_object(result.ptr(), &view) != 0) throw nb::python_error();
-    tensor = tensor_of(view);
+    if (torch->api->view_from_object(object.ptr(), &view) != 0) throw nb::python_error();
+    return tensor_of(view);
+  }
+
+  static nb::object adopt(nb::object result, swath_tensor& tensor) {
+    tensor = view_of(result);
     return result;
+  }
+
+  // Inductor's way to allocate passes by the argument parser and the dispatcher, which are most of the cost. But it
+  // knows only the current device, and does not fill new tensors as the deterministic mode promises.
+  nb::handle direct_allocator() const {
+    if (torch->is_deterministic().is(Py_True)) return {};
+    if (request.device_type == SWATH_CPU) return torch->empty_strided_cpu;
+    if (nb::cast<int32_t>(torch->current_gpu()) != device_.device_id) return {};
+    return torch->empty_strided_cuda;
+  }
+
+  nb::object allocate_dense(swath_tensor& tensor) {
+    close_gaps(tensor);
+    const nb::tuple shape = shape_of(tensor), strides = tuple_of({tensor.strides, tensor.strides + tensor.rank});
+    const nb::handle dtype = torch->dtypes[tensor.dtype];
+    return adopt(allocator_ ? allocator_(shape, strides, dtype)
+                            : torch->new_empty_strided(first_, shape, strides, nb::arg("dtype") = dtype),
+                 tensor);
   }
 
   void read_device(const char* name, nb::handle object, dl::device device) {
@@ -206,9 +237,10 @@ class Call {
     device_ = device;
     request.device_type = cuda ? SWATH_CUDA : SWATH_CPU;
     request.device_index = device.device_id;
+    allocator_ = direct_allocator();
   }
 
-  nb::handle first_;
+  nb::handle first_, allocator_;
   dl::device device_;
   bool dispatched_;
 };
@@ -223,18 +255,14 @@ nb::object forward(const nb::tuple& inputs, const nb::tuple& options, bool with_
   if (!call.read_inputs(inputs, options, form)) return nb::none();
   check(swath_describe_results(&request));
 
-  // Of the two ways to allocate, empty_like is the quicker.
   swath_tensor formed = form.formed_out(request.out);
-  const bool like_q = form.is_plain() && std::ranges::equal(request.out.shape, request.q.shape) &&
-                      std::ranges::equal(request.out.strides, request.q.strides);
-  const nb::handle dtype = call.result_dtype();
-  const nb::object out = like_q ? Call::allocate_like(inputs[0], formed, dtype) : call.allocate(formed, dtype);
+  const nb::object out = call.allocate(formed);
   request.out.data = formed.data;
-  const nb::object lse = with_lse ? call.allocate(request.lse, torch->float32) : nb::none();
+  const nb::object lse = with_lse ? call.allocate(request.lse) : nb::none();
   nb::object max_logit = nb::none();
   if (with_max_logit) {
-    request.max_logit = {.rank = 1, .shape = {request.lse.shape[request.lse.rank - 2]}};
-    max_logit = call.allocate(request.max_logit, torch->float32);
+    request.max_logit = {.dtype = SWATH_FLOAT32, .rank = 1, .shape = {request.lse.shape[request.lse.rank - 2]}};
+    max_logit = call.allocate(request.max_logit);
   }
   call.run(SWATH_FORWARD, !with_lse);
   return nb::make_tuple(out, lse, max_logit, call.inputs_given);
@@ -252,8 +280,8 @@ nb::object backward(const nb::tuple& inputs, const nb::tuple& options, nb::handl
     return nb::none();
   }
   const auto gradient = [&](std::size_t input, swath_tensor& tensor, bool wanted = true) {
-    return wanted ? Call::allocate_like(inputs[input], tensor, input < 3 ? call.result_dtype() : nb::handle())
-                  : nb::none();
+    const int32_t dtype = input < 3 ? call.result_dtype() : (request.*kInputs[input].member).dtype;
+    return wanted ? call.allocate_like(inputs[input], tensor, dtype) : nb::none();
   };
   nb::object gradients =
       nb::make_tuple(gradient(0, request.d_q), gradient(1, request.d_k), gradient(2, request.d_v),
@@ -307,11 +335,11 @@ nb::object read_padding(const char* name, nb::handle given, bool with_mask, bool
   swath_tensor& input = is_mask ? padding.hidden : padding.cu_seqlens;
   if (!call.read(name, given, input)) return nb::none();
   const int64_t batch = is_mask ? input.shape[0] : std::max<int64_t>(input.shape[0] - 1, 0);
-  padding.seqlens = {.rank = 1, .shape = {batch}};
-  if (with_key_range) padding.key_range = {.rank = 3, .shape = {batch, input.shape[3], 2}};
-  nb::object results = nb::make_tuple(call.allocate(padding.seqlens, torch->int64),
-                                      with_mask ? Call::allocate_like(given, padding.mask) : nb::none(),
-                                      with_key_range ? call.allocate(padding.key_range, torch->int32) : nb::none());
+  padding.seqlens = {.dtype = SWATH_INT64, .rank = 1, .shape = {batch}};
+  if (with_key_range) padding.key_range = {.dtype = SWATH_INT32, .rank = 3, .shape = {batch, input.shape[3], 2}};
+  nb::object results = nb::make_tuple(call.allocate(padding.seqlens),
+                                      with_mask ? call.allocate_like(given, padding.mask, SWATH_BOOL) : nb::none(),
+                                      with_key_range ? call.allocate(padding.key_range) : nb::none());
   padding.device_type = call.request.device_type;
   padding.device_index = call.request.device_index;
   const swath_execution execution = call.resources();
