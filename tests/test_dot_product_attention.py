@@ -16,7 +16,7 @@ from harness.run import poisoned
 from swath import flash
 from swath._request import Options
 from swath.torch import DotProductAttention
-from swath.torch._padding import lengths_from_sums, read_mask
+from swath.torch._padding import read_mask
 
 HEADS, DIM, QUERIES, KEYS = 6, 8, 7, 10
 
@@ -92,14 +92,9 @@ def test_padding_on_the_left_and_in_holes():
 @pytest.mark.parametrize(("batch", "rows"), [(3, 1300), (700, 5), (2, 0), (0, 4)])
 def test_the_library_reads_padding_as_the_operators_do(device, batch, rows):
     hidden = (torch.rand(rows, 1, 1, batch, device=device) > torch.rand(batch, device=device)).transpose(0, 3)
-    sums = torch.randint(9, (2 * batch + 2,), device=device).cumsum(0)[::2]
-
-    def read():
-        return [*read_mask(hidden, True, True), *(lengths_from_sums("sums", each) for each in (sums, sums.int()))]
-
     with FlopCounterMode(display=False):  # any mode has to see operators
-        want = read()
-    torch.testing.assert_close(read(), want, check_dtype=False, rtol=0, atol=0)
+        want = read_mask(hidden, True, True)
+    torch.testing.assert_close(read_mask(hidden, True, True), want, check_dtype=False, rtol=0, atol=0)
 
 
 def test_a_padding_mask_may_change_in_place():
@@ -108,6 +103,16 @@ def test_a_padding_mask_may_change_in_place():
     hidden.copy_(hidden_after([8, 2], KEYS))
     assert torch.equal(attend(*tensors, hidden), attend(*tensors, hidden_after([8, 2], KEYS)))
     assert not torch.autograd.grad(first.sum(), tensors[1])[0][0, 3:].any()
+
+
+@pytest.mark.parametrize("window_size", [(3, 0), [3, 0]])  # the short way, and through `attention`
+def test_gaps_compile_whole(window_size):
+    attend = module(qkv_format="thd", attn_mask_type="padding_causal", attention_type="self", window_size=window_size)
+    tensors = [tensor[0] for tensor in inputs(KEYS)]
+    gaps = {"cu_seqlens_q": torch.tensor([0, 3, 7]), "cu_seqlens_q_padded": torch.tensor([0, 5, 10])}
+    outs = [each(*tensors, **gaps) for each in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True))]
+    assert not outs[0][[3, 4, 9]].any()
+    torch.testing.assert_close(*((out, torch.autograd.grad(out.sum(), tensors)) for out in outs), rtol=0, atol=0)
 
 
 def test_arbitrary_mask_sinks_and_max_logit():
@@ -230,8 +235,11 @@ MASK = torch.zeros(2, 1, 1, KEYS, dtype=torch.bool)
         ({"attn_mask_type": ["causal"]}, "attn_mask_type is of type list"),
         ({"bottom_right_diagonal": "no"}, "bottom_right_diagonal is 'no'; expected one of"),
         ({"attn_mask_type": "padding", "cu_seqlens_q": [0, 3, 8]}, "cu_seqlens_q is of type list"),
-        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.ones(3)}, "cu_seqlens has type float32"),
-        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.tensor(3)}, r"cu_seqlens has shape \[\]"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.ones(3)}, "cu_seqlens_q has type float32"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.tensor(3)}, r"cu_seqlens_q has shape \[\]"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.tensor([0, 3])}, r"expected \[3\], the .* sums"),
+        ({"attn_mask_type": "padding", "cu_seqlens_q": torch.tensor([0, 3, 2])}, "give sequence 1 a length of -1"),
+        ({"cu_seqlens_q": torch.ones(3), "window_size": [1, 0]}, "cu_seqlens_q has type float32"),
         ({"attn_mask_type": "padding", "attention_mask": (MASK,)}, "attention_mask is of type tuple"),
         ({"core_attention_bias_type": "pre_scale_bias", "core_attention_bias": 1.0}, "core_attention_bias is of type"),
         ({"inference_params": {}}, "inference_params is of type dict; expected InferenceParams"),

@@ -102,6 +102,10 @@ typedef struct swath_request {
   int32_t result_dtype; /* of out, d_q, d_k and d_v: SWATH_BFLOAT16, which is the default, or SWATH_FLOAT16 */
   /* Optional results of their passes, as swath_cast's `amax`. Each costs one more read of its tensor. */
   swath_tensor out_amax, d_q_amax, d_k_amax, d_v_amax;
+
+  /* `seqlens_q` and `seqlens_kv`, where given, are [batch + 1] running sums of the true lengths, as other libraries
+     hold them. Not with the amaxes above, nor over several ranks. */
+  int32_t seqlens_are_sums;
 } swath_request;
 
 #define SWATH_REQUEST_INIT {.struct_size = sizeof(swath_request)}
@@ -175,16 +179,14 @@ typedef struct swath_quantization {
 /* Needs no workspace. */
 SWATH_API swath_status swath_quantize(const swath_quantization* quantization, const swath_execution* execution);
 
-/* Padding as other libraries describe it, and the fields of a request that say the same. */
+/* A padding mask as other libraries give it, and the fields of a request that say the same. */
 typedef struct swath_padding {
   size_t struct_size;
   int32_t device_type; /* swath_device_type */
   int32_t device_index;
-  /* One of these two. */
-  swath_tensor hidden;     /* bool [batch, 1, 1, row], true at padding, which may be on either side or in holes */
-  swath_tensor cu_seqlens; /* [batch + 1] sums of the true lengths */
+  swath_tensor hidden; /* bool [batch, 1, 1, row], true at padding, which may be on either side or in holes */
 
-  /* Results, which overlap nothing else. The last two are optional, and need `hidden`. */
+  /* Results, which overlap nothing else. The last two are optional. */
   swath_tensor seqlens;   /* int64 [batch]: where each sequence's last token ends */
   swath_tensor mask;      /* for keys: the opposite of `hidden` */
   swath_tensor key_range; /* for queries: int32 [batch, row, 2], which leaves a token all keys and padding none */

@@ -8,8 +8,8 @@ from torch import Tensor
 from swath import UnsupportedError
 from swath._request import Window
 from swath.torch import append, attention
-from swath.torch._arguments import forwards_to
-from swath.torch._padding import lengths_from_sums
+from swath.torch._arguments import expect_tensor, forwards_to
+from swath.torch._forms import PLAIN, SUMMED_LENGTHS
 from swath.torch.modules.rotary import turn
 
 __all__ = [
@@ -105,7 +105,8 @@ def flash_attn_varlen_func(
         dropout_p=dropout_p, alibi_slopes=alibi_slopes, deterministic=deterministic,
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_kv=max_seqlen_k, page_table=block_table,
         cu_seqlens_kv=None if paged else cu_seqlens_k,
-        seqlens_kv=lengths_from_sums("cu_seqlens_k", cu_seqlens_k) if paged else None,
+        seqlens_kv=expect_tensor("cu_seqlens_k", cu_seqlens_k) if paged else None,
+        _form=SUMMED_LENGTHS if paged else PLAIN,
     )  # fmt: skip
     return _with_probabilities(result, dropout_p) if return_attn_probs else result
 

@@ -111,8 +111,10 @@ template <class OnHost>
 void check_contents(const Problem& problem, const Operands& operands, OnHost on_host) {
   const i32 batch = problem.batch;
   const auto side = [&](const Sequences& given) {
-    return Sequences{on_host(given.starts, batch + 1, 1, 1), on_host(given.lengths, batch, 1, 1), given.rows,
-                     given.longest};
+    Sequences sequences = given;
+    sequences.starts = on_host(given.starts, batch + 1, 1, 1);
+    sequences.lengths = on_host(given.lengths, batch + (given.summed ? 1 : 0), 1, 1);
+    return sequences;
   };
   const i32 entries = operands.page_table ? problem.keys.rows / problem.page_size : 0;
   check_indices(problem, side(operands.queries), side(operands.keys), on_host(operands.page_table, batch, 1, entries));

@@ -12,11 +12,13 @@ namespace swath::python {
 class Form {
  public:
   Form() = default;
-  explicit Form(int kind) : kind_(kind) {}
+  explicit Form(int flags) : flags_(flags) {}
+
+  bool has_summed_lengths() const { return has(kSummedLengths); }
 
   // For q, k, v and their gradients.
   void to_plain_input(swath_tensor& tensor) const {
-    if (kind_ < kHeadsFirst || tensor.rank != 4) return;
+    if (!has(kHeadsFirst) || tensor.rank != 4) return;
     std::swap(tensor.shape[1], tensor.shape[2]);
     std::swap(tensor.strides[1], tensor.strides[2]);
     drop_batch(tensor);
@@ -26,7 +28,7 @@ class Form {
   void to_plain_out(swath_tensor& tensor, const swath_tensor& v) const {
     drop_batch(tensor);
     const int64_t head_size = v.rank > 0 ? v.shape[v.rank - 1] : 0;
-    if (kind_ != kFlatHeads || tensor.rank < 1 || tensor.rank >= SWATH_MAX_RANK || head_size < 1) return;
+    if (!has(kFlatHeads) || tensor.rank < 1 || tensor.rank >= SWATH_MAX_RANK || head_size < 1) return;
     const int last = tensor.rank++;
     tensor.shape[last] = head_size;
     tensor.strides[last] = tensor.strides[last - 1];
@@ -36,10 +38,10 @@ class Form {
 
   // Only the shape.
   swath_tensor formed_out(swath_tensor out) const {
-    if (kind_ == kFlatHeads) {
+    if (has(kFlatHeads)) {
       --out.rank;
       out.shape[out.rank - 1] *= out.shape[out.rank];
-    } else if (kind_ == kHeadsFirstPacked && out.rank < SWATH_MAX_RANK) {
+    } else if (has(kPackedBatch) && out.rank < SWATH_MAX_RANK) {
       std::shift_right(out.shape, out.shape + ++out.rank, 1);
       out.shape[0] = 1;
     }
@@ -47,16 +49,18 @@ class Form {
   }
 
  private:
-  static constexpr int kPlain = 0, kFlatHeads = 1, kHeadsFirst = 2, kHeadsFirstPacked = 3;
+  static constexpr int kFlatHeads = 1, kHeadsFirst = 2, kPackedBatch = 4, kSummedLengths = 8;
+
+  bool has(int flag) const { return (flags_ & flag) != 0; }
 
   void drop_batch(swath_tensor& tensor) const {
-    if (kind_ != kHeadsFirstPacked || tensor.rank != 4 || tensor.shape[0] != 1) return;
+    if (!has(kPackedBatch) || tensor.rank != 4 || tensor.shape[0] != 1) return;
     std::shift_left(tensor.shape, tensor.shape + tensor.rank, 1);
     std::shift_left(tensor.strides, tensor.strides + tensor.rank, 1);
     --tensor.rank;
   }
 
-  int kind_ = kPlain;
+  int flags_ = 0;
 };
 
 }  // namespace swath::python

@@ -57,12 +57,13 @@ int64_t padded_bytes(const swath_tensor& tensor) {
 
 // Gives a tensor the strides that leave no gaps, and keep its axes in their order in memory.
 void close_gaps(swath_tensor& tensor) {
-  const swath_tensor given = tensor;
-  for (int axis = 0; axis < given.rank; ++axis) {
+  std::array<int64_t, SWATH_MAX_RANK> given{};
+  std::ranges::copy(tensor.strides, given.begin());
+  for (int axis = 0; axis < tensor.rank; ++axis) {
     uint64_t stride = 1;  // may wrap, but only for a tensor that no memory holds
-    for (int inner = 0; inner < given.rank; ++inner) {
-      if (std::pair(given.strides[inner], -inner) < std::pair(given.strides[axis], -axis))
-        stride *= std::max<int64_t>(given.shape[inner], 1);
+    for (int inner = 0; inner < tensor.rank; ++inner) {
+      if (std::pair(given[inner], -inner) < std::pair(given[axis], -axis))
+        stride *= std::max<int64_t>(tensor.shape[inner], 1);
     }
     tensor.strides[axis] = static_cast<int64_t>(stride);
   }
@@ -132,6 +133,7 @@ class Call {
   bool read_inputs(const nb::tuple& inputs, const nb::tuple& options, Form form = {}) {
     if (inputs.size() < 3 || inputs.size() > kInputs.size()) reject_type("inputs", inputs, "the fields of Inputs");
     read_options(request, options);
+    request.seqlens_are_sums = form.has_summed_lengths();
     for (std::size_t index = 0; index < inputs.size(); ++index) {
       const auto& [name, member] = kInputs[index];
       const nb::handle input = PyTuple_GET_ITEM(inputs.ptr(), index);
@@ -247,9 +249,9 @@ class Call {
 
 // Both passes return None if a tensor has to go through PyTorch's dispatcher, unless the call is `dispatched` already.
 // The forward one gives (out, lse, max_logit, how many of the inputs the backward one needs).
-nb::object forward(const nb::tuple& inputs, const nb::tuple& options, bool with_max_logit, bool dispatched, int kind,
+nb::object forward(const nb::tuple& inputs, const nb::tuple& options, bool with_max_logit, bool dispatched, int flags,
                    bool with_lse) {
-  const Form form(kind);
+  const Form form(flags);
   Call call(dispatched);
   swath_request& request = call.request;
   if (!call.read_inputs(inputs, options, form)) return nb::none();
@@ -270,8 +272,8 @@ nb::object forward(const nb::tuple& inputs, const nb::tuple& options, bool with_
 
 nb::object backward(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse, nb::handle d_out,
                     nb::handle d_lse, nb::handle d_out_scale, bool with_d_bias, bool with_d_sinks, bool dispatched,
-                    int kind) {
-  const Form form(kind);
+                    int flags) {
+  const Form form(flags);
   Call call(dispatched);
   swath_request& request = call.request;
   if (!call.read_inputs(inputs, options, form) || !call.read("out", out, request.out) ||
@@ -327,16 +329,15 @@ bool quantize(const nb::list& casts, nb::handle layout, bool dispatched) {
   return true;
 }
 
-// Gives (seqlens, mask, key_range) of a bool padding mask, or of cumulative lengths; None where the passes would.
-nb::object read_padding(const char* name, nb::handle given, bool with_mask, bool with_key_range) {
+// Gives (seqlens, mask, key_range) of a padding mask; None where the passes would.
+nb::object read_padding(nb::handle given, bool with_mask, bool with_key_range) {
   Call call(false);
   swath_padding padding = SWATH_PADDING_INIT;
-  const bool is_mask = with_mask || with_key_range;
-  swath_tensor& input = is_mask ? padding.hidden : padding.cu_seqlens;
-  if (!call.read(name, given, input)) return nb::none();
-  const int64_t batch = is_mask ? input.shape[0] : std::max<int64_t>(input.shape[0] - 1, 0);
+  if (!call.read("attention_mask", given, padding.hidden)) return nb::none();
+  const int64_t batch = padding.hidden.shape[0];
   padding.seqlens = {.dtype = SWATH_INT64, .rank = 1, .shape = {batch}};
-  if (with_key_range) padding.key_range = {.dtype = SWATH_INT32, .rank = 3, .shape = {batch, input.shape[3], 2}};
+  if (with_key_range)
+    padding.key_range = {.dtype = SWATH_INT32, .rank = 3, .shape = {batch, padding.hidden.shape[3], 2}};
   nb::object results = nb::make_tuple(call.allocate(padding.seqlens),
                                       with_mask ? call.allocate_like(given, padding.mask, SWATH_BOOL) : nb::none(),
                                       with_key_range ? call.allocate(padding.key_range) : nb::none());

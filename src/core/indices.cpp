@@ -38,8 +38,12 @@ void check_lengths(const Sequences& sequences, i32 batch, const char* suffix) {
   for (i32 index = 0; index < batch; ++index) {
     const Span span = sequences.span(index);
     if (span.valid) continue;
-    const i64 length = sequences.lengths ? sequences.lengths.index(index) : span.slot;
+    const i64 length = sequences.lengths ? sequences.given_length(index) : span.slot;
     if (length < 0 || length > span.slot) {
+      if (sequences.summed) {
+        reject("the sums of seqlens", suffix, " give sequence ", index, " a length of ", length,
+               "; expected from 0 to ", span.slot, ", the rows of its slot");
+      }
       reject("seqlens", suffix, '[', index, "] is ", length, "; expected from 0 to ", span.slot,
              ", the rows of its slot");
     }

@@ -19,6 +19,7 @@ struct Side {
   i32 longest = 0;  // as Sequences::longest
   bool packed = false;
   bool has_lengths = false;
+  bool summed = false;  // as Sequences::summed
 
   bool ragged() const { return packed || has_lengths; }
   bool operator==(const Side&) const = default;

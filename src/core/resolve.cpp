@@ -69,6 +69,7 @@ void read_tokens(Problem& problem, const swath_request& request) {
   if (problem.queries.heads % problem.keys.heads != 0) {
     k.reject_shape("a number of heads that divides q's ", problem.queries.heads, ", not ", problem.keys.heads);
   }
+  problem.queries.summed = problem.keys.summed = request.seqlens_are_sums != 0;
   read_lengths(problem.queries, problem.batch, {"seqlens_q", request.seqlens_q}, "max_seqlen_q", request.max_seqlen_q);
   read_lengths(problem.keys, problem.batch, {"seqlens_kv", request.seqlens_kv}, "max_seqlen_kv", request.max_seqlen_kv);
 }

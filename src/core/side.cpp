@@ -32,7 +32,8 @@ Side side_of(const Argument& tensor, Axes axes) {
 void read_lengths(Side& side, i32 batch, const Argument& lengths, const char* bound_name, int64_t bound) {
   if (lengths) {
     expect_indices(lengths);
-    lengths.expect_shape(std::array<int64_t, 1>{batch}, "a length for each sequence");
+    lengths.expect_shape(std::array<int64_t, 1>{batch + (side.summed ? 1 : 0)},
+                         side.summed ? "the [batch + 1] sums of the lengths" : "a length for each sequence");
     side.has_lengths = true;
   }
   if (bound < 0) reject(bound_name, " is ", bound, "; expected 0 or more");
@@ -44,7 +45,8 @@ void read_lengths(Side& side, i32 batch, const Argument& lengths, const char* bo
 
 Sequences sequences_of(const Side& side, const swath_tensor& starts, const swath_tensor& lengths) {
   constexpr Axes kPerSequence{.batch = 0};
-  return {Argument("", starts).view(kPerSequence), Argument("", lengths).view(kPerSequence), side.rows, side.longest};
+  return {Argument("", starts).view(kPerSequence), Argument("", lengths).view(kPerSequence), side.rows, side.longest,
+          side.summed};
 }
 
 }  // namespace swath

@@ -1,6 +1,6 @@
 #include "padding/read.hpp"
 
-#include "core/side.hpp"
+#include "core/argument.hpp"
 #include "jit/device.hpp"
 #include "kernels/padding/padding.hpp"
 
@@ -18,21 +18,12 @@ View result(const Argument& tensor, DType dtype, std::initializer_list<int64_t> 
 }
 
 Params params_of(const swath_padding& padding) {
-  const Argument hidden("hidden", padding.hidden), sums("cu_seqlens", padding.cu_seqlens);
+  const Argument hidden("hidden", padding.hidden);
   const Argument mask("mask", padding.mask), key_range("key_range", padding.key_range);
-  Params params;
-  if (sums) {
-    if (hidden || mask || key_range) reject("cu_seqlens is given with hidden, mask or key_range; expected it alone");
-    expect_indices(sums);
-    if (sums.rank() != 1 || sums.extent(0) < 1) sums.reject_shape("[batch + 1]");
-    sums.expect_data();
-    params = {.sums = sums.view(kPerSequence), .batch = sums.extent(0) - 1};
-  } else {
-    hidden.expect_type({DType::boolean});
-    if (hidden.rank() != 4 || hidden.extent(1) != 1 || hidden.extent(2) != 1) hidden.reject_shape("[batch, 1, 1, row]");
-    hidden.expect_data();
-    params = {.hidden = hidden.view(kPerToken), .batch = hidden.extent(0), .rows = hidden.extent(3)};
-  }
+  hidden.expect_type({DType::boolean});
+  if (hidden.rank() != 4 || hidden.extent(1) != 1 || hidden.extent(2) != 1) hidden.reject_shape("[batch, 1, 1, row]");
+  hidden.expect_data();
+  Params params{.hidden = hidden.view(kPerToken), .batch = hidden.extent(0), .rows = hidden.extent(3)};
   const i32 batch = params.batch, rows = params.rows;
   params.lengths = result({"seqlens", padding.seqlens}, DType::int64, {batch}, "which is [batch]", kPerSequence);
   if (mask) params.mask = result(mask, DType::boolean, {batch, 1, 1, rows}, "that of hidden", kPerToken);
@@ -49,14 +40,13 @@ void read(const swath_padding& padding, void* stream) {
   const Params params = params_of(padding);
   if (padding.device_type == SWATH_CPU) {
     for (i32 sequence = 0; sequence < params.batch; ++sequence) {
-      params.length(sequence) = params.sums ? params.difference(sequence) : params.read_rows(sequence, 0, 1);
+      params.length(sequence) = params.read_rows(sequence, 0, 1);
     }
     return;
   }
   const jit::ContextGuard context(padding.device_index);
-  const i32 blocks = params.sums ? ceil_div(params.batch, Params::kThreads) : params.batch;
   jit::kernel_for(Kernel{}, padding.device_index)
-      .launch({.grid = {static_cast<u32>(blocks)}, .threads = Params::kThreads, .stream = stream}, params);
+      .launch({.grid = {static_cast<u32>(params.batch)}, .threads = Params::kThreads, .stream = stream}, params);
 }
 
 }  // namespace swath::padding

@@ -19,6 +19,7 @@ template <class... Parts>
 }
 
 Sequences sequences_of(const Side& side, const Argument& starts, const Argument& lengths) {
+  if (side.summed) refuse("seqlens_are_sums is set; over several ranks, expected the lengths themselves");
   if (starts) starts.expect_data();
   if (lengths && side.packed) lengths.expect_data();
   const View known = lengths.view({.batch = 0});

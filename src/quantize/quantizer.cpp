@@ -91,6 +91,8 @@ std::unique_ptr<const Quantizer> amaxes_of_results(const swath_request& request,
   const bool any = forward ? wanted(request.out_amax)
                            : wanted(request.d_q_amax) || wanted(request.d_k_amax) || wanted(request.d_v_amax);
   if (!any) return nullptr;
+  if (request.seqlens_are_sums != 0)
+    throw Error(SWATH_UNSUPPORTED, "seqlens_are_sums is set; with an amax, expected the lengths themselves");
 
   swath_quantization quantization{sizeof quantization, request.device_type, request.device_index, request.layout};
   swath_cast* next = quantization.casts;

@@ -92,15 +92,10 @@ void read_padding(Draws& draws) {
   const int64_t batch = draws.usually(0, 3), rows = draws.usually(0, 9);
   swath_padding padding = SWATH_PADDING_INIT;
   padding.seqlens = test::contiguous(SWATH_INT64, {batch});
-  if (draws.one_in(3)) {
-    padding.cu_seqlens = test::contiguous(draws.among({SWATH_INT32, SWATH_INT64}), {draws.usually(1, 4)});
-  } else {
-    padding.hidden = padding.mask = test::contiguous(SWATH_BOOL, {batch, 1, 1, rows});
-    padding.key_range = test::contiguous(SWATH_INT32, {batch, rows, 2});
-  }
+  padding.hidden = padding.mask = test::contiguous(SWATH_BOOL, {batch, 1, 1, rows});
+  padding.key_range = test::contiguous(SWATH_INT32, {batch, rows, 2});
   Memory memory;
-  for (swath_tensor* tensor :
-       {&padding.hidden, &padding.cu_seqlens, &padding.seqlens, &padding.mask, &padding.key_range}) {
+  for (swath_tensor* tensor : {&padding.hidden, &padding.seqlens, &padding.mask, &padding.key_range}) {
     if (draws.one_in(8)) spoil(*tensor, draws);
     memory.give_indices(*tensor, [&](int64_t /*index*/) { return draws.usually(0, 9); }, draws.below(2));
   }

@@ -1,6 +1,6 @@
-"""Lengths from a padding mask or from their sums.
+"""Lengths from a padding mask.
 
-The library does each in one launch. PyTorch's operations, six for a mask, serve whatever has to see operators.
+The library does it in one launch. PyTorch's six operations serve whatever has to see operators.
 """
 
 from typing import Any
@@ -14,14 +14,9 @@ from swath.torch._eager import watched
 _ALL_KEYS = 2**29  # the most rows that a tensor may have
 
 
-def lengths_from_sums(name: str, sums: Tensor) -> Tensor:
-    found = None if watched() else torch_read_padding(name, sums, False, False)
-    return sums.diff() if found is None else found[0]
-
-
 def read_mask(hidden: Tensor, of_keys: bool, of_queries: bool) -> Any:
     """From bool [batch, 1, 1, row]: where the last token ends, a `mask` of keys and a `key_range` of queries."""
-    found = None if watched() else torch_read_padding("attention_mask", hidden, of_keys, of_queries)
+    found = None if watched() else torch_read_padding(hidden, of_keys, of_queries)
     if found is not None:
         return found
     visible, (batch, _, _, rows) = ~hidden, hidden.shape

@@ -106,6 +106,7 @@ void Call::add_lengths(Workspace& workspace) {
     side = {sequences, packed ? workspace.take<i32>(batch + 1) : nullptr, workspace.take<i32>(batch)};
     sequences.starts = vector_of(side.starts);
     sequences.lengths = vector_of(side.lengths);
+    sequences.summed = false;
     layouts_[id] = {DType::int32, {batch, 1, 1, 1}, {1, 1, 1, 1}};
     addresses_.tensors[id] = side.lengths;
   };

@@ -1,4 +1,4 @@
-// A block reads one sequence's mask, or a thread one sequence's sums.
+// A block reads one sequence's mask.
 #pragma once
 
 #include "kernels/padding/padding.hpp"
@@ -9,11 +9,6 @@ namespace swath::padding {
 extern "C" __global__ void __launch_bounds__(Params::kThreads)
     swath_read_padding(const __grid_constant__ Params params) {
   const auto block = static_cast<i32>(blockIdx.x), thread = static_cast<i32>(threadIdx.x);
-  if (params.sums) {
-    const i32 sequence = block * Params::kThreads + thread;
-    if (sequence < params.batch) params.length(sequence) = params.difference(sequence);
-    return;
-  }
   i32 end = 0;
   tile::greatest_before<Params::kThreads>(params.read_rows(block, thread, Params::kThreads), end);
   if (thread == 0) params.length(block) = end;

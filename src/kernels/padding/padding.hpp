@@ -1,4 +1,4 @@
-// Turns a padding mask, or cumulative lengths, into what a request takes. The CPU and the GPU run the same code.
+// Turns a padding mask into what a request takes. The CPU and the GPU run the same code.
 #pragma once
 
 #include "semantics/band.hpp"
@@ -9,7 +9,7 @@ namespace swath::padding {
 struct Params {
   static constexpr i32 kThreads = 512;
 
-  View hidden, sums;
+  View hidden;
   View lengths, mask, key_range;
   i32 batch = 0, rows = 0;
 
@@ -25,11 +25,6 @@ struct Params {
       *key_range.at<i32>(sequence, 0, row, 1) = is_token ? kMaxRows : 0;
     }
     return end;
-  }
-
-  // Unsigned, since the sums may hold anything. The pass that takes the length checks it.
-  i64 difference(i32 sequence) const {
-    return static_cast<i64>(static_cast<u64>(sums.index(sequence + 1)) - static_cast<u64>(sums.index(sequence)));
   }
 
   i64& length(i32 sequence) const { return *lengths.at<i64>(sequence, 0, 0); }

@@ -95,8 +95,10 @@ class DrawnRequest {
       r.v = tokens(dtype, keys_, kv_heads_, v_dim, packed_keys);
       if (packed_keys) r.cu_seqlens_kv = contiguous(index_type(), {batch_ + 1});
     }
-    if (draws_.one_in(4)) r.seqlens_q = contiguous(index_type(), {batch_});
-    if (draws_.one_in(4) || r.page_table.dtype != SWATH_ABSENT) r.seqlens_kv = contiguous(index_type(), {batch_});
+    r.seqlens_are_sums = draws_.one_in(8);
+    const int64_t lengths = batch_ + r.seqlens_are_sums;
+    if (draws_.one_in(4)) r.seqlens_q = contiguous(index_type(), {lengths});
+    if (draws_.one_in(4) || r.page_table.dtype != SWATH_ABSENT) r.seqlens_kv = contiguous(index_type(), {lengths});
   }
 
   void draw_fp8() {
@@ -171,9 +173,13 @@ class DrawnRequest {
       cuts.push_back(std::min(last + step * unit_, units * unit_));
       return draws_.one_in(64) ? draws_.edge() : cuts.back();
     });
+    int64_t sum = 0;
     memory.give_indices(lengths, [&](int64_t index) {
       const int64_t slot = index + 1 < std::ssize(cuts) ? cuts[index + 1] - cuts[index] : units * unit_;
-      return draws_.one_in(64) ? draws_.edge() : std::max<int64_t>(slot - draws_.below(8), 0);
+      const int64_t length = std::max<int64_t>(slot - draws_.below(8), 0);
+      sum += length;
+      if (draws_.one_in(64)) return draws_.edge();
+      return request.seqlens_are_sums ? sum - length : length;
     });
   }
 

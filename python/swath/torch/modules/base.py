@@ -10,13 +10,21 @@ from torch import Tensor
 
 from swath._plan import Mode
 from swath._request import Window
-from swath.torch._arguments import expect_choice, expect_tensor
+from swath.torch._arguments import expect_choice, expect_tensor, name_of
 from swath.torch._cache import InferenceParams
 from swath.torch.modules.tensor_parallel import TensorParallel
 
 AttentionMask = Tensor | tuple[Tensor, Tensor]
 RngTracker = Callable[[], Any]
 FAULTS = (AttributeError, TypeError, ValueError)  # what a wrong argument may raise
+
+
+def _expect_sums(name: str, sums: Tensor) -> None:
+    """The library checks this too, but knows these tensors by other names."""
+    if sums.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has type {name_of(sums.dtype)}; expected int32 or int64")
+    if sums.ndim != 1:
+        raise ValueError(f"{name} has shape {list(sums.shape)}; expected [batch + 1]")
 
 
 @dataclass(slots=True)
@@ -59,6 +67,8 @@ class CallOptions:
             ):
                 for tensor in value:
                     expect_tensor(field.name, tensor)
+            elif field.name.startswith("cu_seqlens"):
+                _expect_sums(field.name, expect_tensor(field.name, value))
             elif Tensor in (kinds := get_args(field.type) or (field.type,)):
                 expect_tensor(field.name, value)
             elif kinds[0] in (str, InferenceParams) and not isinstance(value, kinds[0]):

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from swath._request import Window
-from swath.torch import parallel
+from swath.torch import _eager, parallel
 from swath.torch._arguments import (
     QKV_FORMATS,
     default_device,
@@ -21,7 +22,7 @@ from swath.torch._arguments import (
 )
 from swath.torch._attention import attention
 from swath.torch._cache import InferenceParams
-from swath.torch._forms import FLAT_HEADS
+from swath.torch._forms import SUMMED_LENGTHS, differences
 from swath.torch.modules import fp8, masks
 from swath.torch.modules.base import FAULTS, AttentionMask, CallOptions, RngTracker, forked_rng, mark_split
 from swath.torch.modules.tensor_parallel import TensorParallel
@@ -62,6 +63,12 @@ def _equal_lengths(q: Tensor, k: Tensor, keywords: dict[str, Any]) -> bool:
         and keywords.get("seqlens_q") is keywords.get("seqlens_kv")
         and keywords.get("cu_seqlens_q") is keywords.get("cu_seqlens_kv")
     )
+
+
+def _refuse_over_ranks(kind: masks.MaskType, options: CallOptions) -> None:
+    refuse("a cache with context parallelism", inference_params=options.inference_params)
+    if kind.padding and options.cu_seqlens_q is None and options.cu_seqlens_kv is None:
+        refuse("padding masks with context parallelism; give cu_seqlens_q", attention_mask=options.attention_mask)
 
 
 def _dropping(function: Callable[..., Any], rate: float, tracker: RngTracker | None, *qkv: Tensor, **more: Any) -> Any:
@@ -204,15 +211,60 @@ class DotProductAttention(fp8.Scaled):
         """The output and, if the module returns it, the float32 `max_logit`."""
         function = attention if cp_group is None else self._over_ranks(cp_group)
         try:
-            k, v, keywords = self._arguments(q, k, v, options, spread=function is not attention)
+            qkv_format = self.qkv_format if options.qkv_format is None else options.qkv_format
+            self._check_shapes(q, k, v, qkv_format)
+            kind = masks.mask_type(self.attn_mask_type if options.attn_mask_type is None else options.attn_mask_type)
+            window = self.window_size if options.window_size is None else options.window_size
+            if function is not attention:
+                _refuse_over_ranks(kind, options)
+            seen = masks.visibility(kind, options, qkv_format, q, k, self.attention_type == "self")
+            layout = "sbhd" if qkv_format == "sbhd" else "bshd"
+            mask, key_range, starts_q, starts_kv, seqlens_q, seqlens_kv, longest_q, longest_kv, form = seen
+            if cp_group is None and type(window) is not list and self._is_plain(options):
+                # In the order of Inputs and Options.
+                inputs = (q, k, v, None, None, mask, key_range, None, starts_q, starts_kv, seqlens_q, seqlens_kv)
+                settings = (layout, kind.causal, window, masks.diagonal(kind, None, False, False), self.softmax_scale,
+                            None, 0.0, longest_q, longest_kv, True, self.batch_invariant, None, 0, None)  # fmt: skip
+                return _eager.forward(inputs, settings, False, False, form)[0], None
+
+            keywords = {"layout": layout, "causal": kind.causal, "window": window, "scale": self.softmax_scale,
+                        "mask": mask, "key_range": key_range, "cu_seqlens_q": starts_q, "cu_seqlens_kv": starts_kv,
+                        "seqlens_q": seqlens_q, "seqlens_kv": seqlens_kv,
+                        "max_seqlen_q": longest_q, "max_seqlen_kv": longest_kv}  # fmt: skip
+            if function is attention:
+                keywords["_form"] = form
+            elif form & SUMMED_LENGTHS:
+                keywords["seqlens_q"], keywords["seqlens_kv"] = differences(seqlens_q, seqlens_kv)
+            k, v = self._add_the_rest(keywords, q, k, v, options, qkv_format, kind)
         except FAULTS:
             self.explain_fault(cp_group, options, query_layer=q, key_layer=k, value_layer=v)
             raise
         if self.attention_dropout and self.training:
             function = partial(_dropping, function, self.attention_dropout, self._rng_tracker)
-        result = function(q, k, v, **keywords)
+        try:
+            result = function(q, k, v, **keywords)
+        except FAULTS:
+            options.expect_types()
+            raise
         out, max_logit = result if self.return_max_logit else (result, None)
         return out if "_form" in keywords else out.flatten(-2), max_logit
+
+    def _is_plain(self, options: CallOptions) -> bool:
+        """Whether `_add_the_rest` and `attention` would have nothing to do. They take a third of our host time."""
+        return (
+            options.inference_params is None
+            and options.core_attention_bias is None
+            and options.alibi_slopes is None
+            and options.core_attention_bias_type == "no_bias"
+            and options.bottom_right_diagonal is None
+            and self.bottom_right_diagonal is None
+            and self.softmax_type == "vanilla"
+            and fp8.context.recipe is None
+            and self.latest_recipe is None
+            and self.deterministic
+            and type(self.softmax_scale) is float
+            and not (self.return_max_logit or (self.attention_dropout and self.training) or _is_any_autocast_enabled())
+        )
 
     def explain_fault(self, cp_group: Any, options: CallOptions, **tensors: Tensor) -> None:
         """Tells other ranks not to wait, and names an argument of the wrong type, which a valid call is spared."""
@@ -222,28 +274,20 @@ class DotProductAttention(fp8.Scaled):
             expect_tensor(name, tensor)
         options.expect_types()
 
-    def _arguments(
-        self, q: Tensor, k: Tensor, v: Tensor, options: CallOptions, spread: bool
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The keys, values and keywords of `attention`."""
-        qkv_format = self.qkv_format if options.qkv_format is None else options.qkv_format
-        self._check_shapes(q, k, v, qkv_format)
-        kind = masks.mask_type(self.attn_mask_type if options.attn_mask_type is None else options.attn_mask_type)
-        window = self.window_size if options.window_size is None else options.window_size
+    def _add_the_rest(
+        self,
+        keywords: dict[str, Any],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: CallOptions,
+        qkv_format: str,
+        kind: masks.MaskType,
+    ) -> tuple[Tensor, Tensor]:
+        """Completes the keywords of `attention`, and gives its keys and values. Each keyword costs host time."""
         cache = options.inference_params
-        if spread:
-            refuse("a cache with context parallelism", inference_params=cache)
-            if kind.padding and options.cu_seqlens_q is None and options.cu_seqlens_kv is None:
-                refuse(
-                    "padding masks with context parallelism; give cu_seqlens_q", attention_mask=options.attention_mask
-                )
-
-        # What is rarely set is given only then: each keyword costs host time.
-        keywords = masks.visibility(kind, options, qkv_format, q, k, self.attention_type == "self")
-        if qkv_format == "sbhd":
-            keywords["layout"] = qkv_format
         if cache is not None:
-            cache.admit(self, self.layer_number, window)
+            cache.admit(self, self.layer_number, keywords["window"])
             keywords |= cache.append(self.layer_number, k, v, qkv_format)
             k, v = cache.pages(self.layer_number)
             if fp8.context.recipe is not None and k.itemsize > 1 and cache.window_left < 0:
@@ -251,7 +295,8 @@ class DotProductAttention(fp8.Scaled):
                 table = keywords.pop("page_table")
                 k, v = (pages[table].flatten(1, 2).movedim(1, 0 if qkv_format == "sbhd" else 1) for pages in (k, v))
         flag = self.bottom_right_diagonal if options.bottom_right_diagonal is None else options.bottom_right_diagonal
-        diagonal = masks.diagonal(kind, flag, flag is not None and _equal_lengths(q, k, keywords), cache is not None)
+        equal_lengths = flag is not None and _equal_lengths(q, k, keywords)
+        keywords["diagonal"] = masks.diagonal(kind, flag, equal_lengths, cache is not None)
         has_bias = options.core_attention_bias is not None or options.alibi_slopes is not None
         if has_bias or options.core_attention_bias_type != "no_bias":
             self._add_bias(keywords, options, q)
@@ -265,12 +310,7 @@ class DotProductAttention(fp8.Scaled):
             keywords["return_max_logit"] = True
         if self.batch_invariant or not self.deterministic:
             keywords |= {"deterministic": self.deterministic, "batch_invariant": self.batch_invariant}
-        if not spread:
-            keywords["_form"] = FLAT_HEADS
-        if window is not None:
-            keywords["window"] = window
-        keywords["causal"], keywords["diagonal"], keywords["scale"] = kind.causal, diagonal, self.softmax_scale
-        return k, v, keywords
+        return k, v
 
     def _over_ranks(self, cp_group: Any) -> Callable[..., Any]:
         if Ranks(cp_group).size == 1:

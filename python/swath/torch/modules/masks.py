@@ -1,4 +1,4 @@
-"""Spells Transformer Engine's mask types, masks and lengths as keywords of `swath.torch.attention`."""
+"""Spells Transformer Engine's mask types, masks and lengths as arguments of `swath.torch.attention`."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,13 @@ from torch import Tensor
 
 from swath._request import Diagonal
 from swath.torch._arguments import expect_choice
-from swath.torch._padding import lengths_from_sums, read_mask
+from swath.torch._forms import FLAT_HEADS, SUMMED_LENGTHS
+from swath.torch._padding import read_mask
 from swath.torch.modules.base import AttentionMask, CallOptions
+
+# These arguments of `attention`: mask, key_range, cu_seqlens_q, cu_seqlens_kv, seqlens_q, seqlens_kv, max_seqlen_q,
+# max_seqlen_kv and _form. A plain tuple, for the host time.
+Visibility = tuple[Any, ...]
 
 
 class MaskType(NamedTuple):
@@ -67,7 +72,7 @@ def _expect_padding(mask: object, batch: int, rows: int) -> Tensor:
     raise ValueError(f"attention_mask has shape {shape}; expected [{batch}, 1, 1, {rows}] for padding")
 
 
-def _padding_mask(mask: AttentionMask, batch: int, queries: int, keys: int) -> dict[str, Any]:
+def _padding_mask(mask: AttentionMask, batch: int, queries: int, keys: int) -> Visibility:
     """The padding may be on either side, or in holes: nothing on the host can tell without a wait."""
     query_mask, key_mask = mask if isinstance(mask, (tuple, list)) else (mask, mask)
     same = key_mask is query_mask and keys == queries
@@ -75,48 +80,45 @@ def _padding_mask(mask: AttentionMask, batch: int, queries: int, keys: int) -> d
     seqlens_kv = seqlens_q
     if not same:
         seqlens_kv, is_key, _ = read_mask(_expect_padding(key_mask, batch, keys), True, False)
-    return {"seqlens_q": seqlens_q, "seqlens_kv": seqlens_kv, "mask": is_key, "key_range": key_range}
+    return is_key, key_range, None, None, seqlens_q, seqlens_kv, None, None, FLAT_HEADS
 
 
-def _side(name: str, sums: Tensor | None, padded: Tensor | None, packed: bool) -> tuple[Tensor | None, Tensor | None]:
-    """Starts and lengths."""
-    if not packed and padded is not None:
-        raise ValueError("cu_seqlens_q_padded or cu_seqlens_kv_padded is given; expected them only with 'thd'")
-    if sums is None or (packed and (padded is None or padded is sums)):
-        return sums, None
-    return padded, lengths_from_sums(name, sums)
-
-
-def _lengths(options: CallOptions, packed: bool, is_self: bool) -> dict[str, Any]:
-    of_q, of_kv = options.cu_seqlens_q, options.cu_seqlens_kv
-    starts_q, seqlens_q = starts_kv, seqlens_kv = _side("cu_seqlens_q", of_q, options.cu_seqlens_q_padded, packed)
-    same = of_kv is of_q and options.cu_seqlens_kv_padded is options.cu_seqlens_q_padded
-    if not same and not (is_self and of_kv is None):
-        starts_kv, seqlens_kv = _side("cu_seqlens_kv", of_kv, options.cu_seqlens_kv_padded, packed)
-    keywords: dict[str, Any] = {"cu_seqlens_q": starts_q, "cu_seqlens_kv": starts_kv}
-    if seqlens_q is not None or seqlens_kv is not None:  # each keyword costs host time
-        keywords["seqlens_q"], keywords["seqlens_kv"] = seqlens_q, seqlens_kv
-    if packed and (options.max_seqlen_q is not None or options.max_seqlen_kv is not None):
-        keywords["max_seqlen_q"], keywords["max_seqlen_kv"] = options.max_seqlen_q, options.max_seqlen_kv
-    return keywords
+def _lengths(options: CallOptions, packed: bool, is_self: bool, mask: Tensor | None) -> Visibility:
+    """Packed sequences start at the padded sums. Other sums give true lengths."""
+    sums_q, starts_q = options.cu_seqlens_q, options.cu_seqlens_q_padded
+    sums_kv, starts_kv = options.cu_seqlens_kv, options.cu_seqlens_kv_padded
+    if is_self and sums_kv is None:
+        sums_kv, starts_kv = sums_q, starts_q
+    if not packed:
+        if starts_q is not None or starts_kv is not None:
+            raise ValueError("cu_seqlens_q_padded or cu_seqlens_kv_padded is given; expected them only with 'thd'")
+        return mask, None, None, None, sums_q, sums_kv, None, None, FLAT_HEADS | SUMMED_LENGTHS
+    if starts_q is None or starts_q is sums_q or sums_q is None:
+        starts_q, sums_q = sums_q, None
+    if starts_kv is None or starts_kv is sums_kv or sums_kv is None:
+        starts_kv, sums_kv = sums_kv, None
+    form = FLAT_HEADS if sums_q is None and sums_kv is None else FLAT_HEADS | SUMMED_LENGTHS
+    return mask, None, starts_q, starts_kv, sums_q, sums_kv, options.max_seqlen_q, options.max_seqlen_kv, form
 
 
 def visibility(
     kind: MaskType, options: CallOptions, qkv_format: str, q: Tensor, k: Tensor, is_self: bool
-) -> dict[str, Any]:
-    """The keywords that say where sequences lie and what the mask hides. A cache brings its own lengths."""
+) -> Visibility:
+    """Where sequences lie and what the mask hides. A cache brings its own lengths."""
     mask, packed, cached = options.attention_mask, qkv_format == "thd", options.inference_params is not None
     has_lengths = options.cu_seqlens_q is not None or options.cu_seqlens_kv is not None
-    keywords = _lengths(options, packed, is_self) if (has_lengths or packed) and not cached else {}
+    visible = None
     if mask is None:
-        if kind.name == "arbitrary" or (kind.padding and not has_lengths and not cached):
+        if kind.name == "arbitrary" or (not has_lengths and kind.padding and not cached):
             wanted = "attention_mask or cu_seqlens_q" if kind.padding else "attention_mask"
             raise ValueError(f"attn_mask_type is {kind.name!r}; expected {wanted} with it")
     elif kind.name == "no_mask":
         raise ValueError("attention_mask is given and attn_mask_type is 'no_mask'; expected 'padding' or 'arbitrary'")
     elif not kind.padding:
-        keywords["mask"] = ~_expect_bool(mask)
-    elif not keywords and not cached:
+        visible = ~_expect_bool(mask)
+    elif not (has_lengths or packed or cached):
         axis, shape = 1 if qkv_format == "bshd" else 0, q.shape
         return _padding_mask(mask, shape[1 - axis], shape[axis], k.shape[axis])
-    return keywords
+    if (has_lengths or packed) and not cached:
+        return _lengths(options, packed, is_self, visible)
+    return visible, None, None, None, None, None, None, None, FLAT_HEADS
