@@ -40,6 +40,11 @@ def through_autograd(w: Workload, x: Inputs, attend: Callable[..., Tensor]) -> P
     return lambda: (attend(*leaves, True),), backward
 
 
+def longest(w: Workload) -> dict[str, int]:
+    """What every peer is told too."""
+    return dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), max(w.lengths)) if w.packed else {}
+
+
 def key_range(w: Workload) -> Tensor:
     """The workload's band and documents as one range of keys for each query, [1, query, 2]."""
     ranges = [np.stack(pair, -1) for pair in w.key_ranges()]
@@ -75,7 +80,7 @@ def ours(w: Workload, x: Inputs) -> Prepared:
     if w.as_key_range:
         options["key_range"] = key_range(w).to(x.q.device)
     else:
-        options |= {"window": w.window, "cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens}
+        options |= {"window": w.window, "cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens} | longest(w)
     if w.page_size:
         x, pages = in_pages(w, x)
         options |= pages

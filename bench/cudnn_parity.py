@@ -6,7 +6,7 @@ import argparse
 import sys
 from dataclasses import replace
 
-from contenders import CONTENDERS, Prepared, through_autograd
+from contenders import CONTENDERS, Prepared, longest, through_autograd
 from inputs import Inputs
 from run import measure
 from torch import Tensor
@@ -22,7 +22,7 @@ def through_swath(w: Workload, x: Inputs) -> Prepared:
     options = {"window": w.window, "dropout_p": w.dropout, "backend": "cudnn", "deterministic": False}
     if w.packed:
         options |= {"cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens, "diagonal": "top_left"}
-        options |= {"max_seqlen_q": max(w.lengths), "max_seqlen_kv": max(w.lengths)}
+        options |= longest(w)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, _: bool) -> Tensor:
         return swath.torch.attention(q, k, v, bias=bias, sinks=sinks, **options)

@@ -4,7 +4,7 @@
 /* The tensors of a training step; `starts` is absent unless they are packed. */
 typedef struct step {
   swath_tensor q, k, v, out, lse, d_out, d_q, d_k, d_v, starts;
-  int64_t left, right;
+  int64_t left, right, longest;
   int32_t device_type, threads;
 } step;
 
@@ -19,6 +19,8 @@ static swath_request request_of(const step* given) {
                          .window_right = given->right,
                          .cu_seqlens_q = given->starts,
                          .cu_seqlens_kv = given->starts,
+                         .max_seqlen_q = given->longest,
+                         .max_seqlen_kv = given->longest,
                          .out = given->out,
                          .lse = given->lse,
                          .d_out = given->d_out,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders import Prepared, Step, through_autograd
+from contenders import Prepared, Step, longest, through_autograd
 from inputs import Inputs
 from torch import Tensor
 from workloads import Workload
@@ -26,7 +26,7 @@ C_TYPES = {torch.bfloat16: 1, torch.float32: 3, torch.int32: 4}  # as swath_dtyp
 def module(w: Workload, x: Inputs) -> Prepared:
     form = ("thd", "padding") if w.packed else ("bshd", "no_mask")
     layer = swath.torch.DotProductAttention(w.heads, w.dim, w.kv_heads, 0.0, *form, window_size=w.window)
-    starts = {"cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens}
+    starts = {"cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens} | longest(w)
     return through_autograd(w, x, lambda q, k, v, *_: layer(q, k, v, **starts).view_as(x.d_out))
 
 
@@ -44,6 +44,7 @@ class CStep(ctypes.Structure):
     _fields_ = (
         ("tensors", CTensor * 10),
         ("window", ctypes.c_int64 * 2),
+        ("longest", ctypes.c_int64),
         ("device_type", ctypes.c_int32),
         ("threads", ctypes.c_int32),
     )
@@ -73,7 +74,9 @@ class FromC:
             CTensor() if t is None else CTensor(t.data_ptr(), C_TYPES[t.dtype], t.ndim, tuple(t.shape), t.stride())
             for t in self.tensors
         )
-        self.step = ctypes.byref(CStep(views, w.window, x.q.is_cuda, torch.get_num_threads()))
+        self.step = ctypes.byref(
+            CStep(views, w.window, max(w.lengths) * w.packed, x.q.is_cuda, torch.get_num_threads())
+        )
         sizes = {kind: ctypes.c_size_t() for kind in (FORWARD, BACKWARD)}
         for kind, size in sizes.items():
             self.call("measure_workspace", kind, ctypes.byref(size))
@@ -117,7 +120,7 @@ def jax_step(w: Workload, x: Inputs) -> Callable[[], tuple[Any, ...]]:
 
     @jax.jit
     def step(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array, starts: jax.Array | None) -> tuple[Any, ...]:
-        options = {"window": w.window, "cu_seqlens_q": starts, "cu_seqlens_kv": starts}
+        options = {"window": w.window, "cu_seqlens_q": starts, "cu_seqlens_kv": starts} | longest(w)
         out, pull_back = jax.vjp(lambda *qkv: swath.jax.attention(*qkv, **options), q, k, v)
         return out, *pull_back(d_out)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import torch
+from contenders import longest
 from inputs import make_inputs
 from interfaces import jax_step
 from timing import queued_us
@@ -26,7 +27,9 @@ def steps(w: Workload, device: str) -> tuple[Callable[[], Any], Callable[[], Any
     leaves = [t.detach().requires_grad_() for t in (x.q, x.k, x.v)]
 
     def through_torch() -> Any:
-        out = swath.torch.attention(*leaves, window=w.window, cu_seqlens_q=x.cu_seqlens, cu_seqlens_kv=x.cu_seqlens)
+        out = swath.torch.attention(
+            *leaves, window=w.window, cu_seqlens_q=x.cu_seqlens, cu_seqlens_kv=x.cu_seqlens, **longest(w)
+        )
         return out, *torch.autograd.grad(out, leaves, x.d_out)
 
     return through_torch, jax_step(w, x)

@@ -49,6 +49,20 @@ def queued_us(step: Callable[[], Any], device: str, calls: int, wait_for: Callab
     return 1e6 * (time.perf_counter() - began) / calls
 
 
+def busy_us(step: Callable[[], Any], device: str, calls: int, wait_for: Callable[[Any], Any] | None = None) -> float:
+    """Likewise, but only the time in which the GPU has work, on any stream."""
+    if device == "cpu":
+        return queued_us(step, device, calls, wait_for)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        queued_us(step, device, calls, wait_for)
+    work = [event.time_range for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    total = reached = 0.0
+    for start, end in sorted((span.start, span.end) for span in work):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total / calls
+
+
 def median_us(steps: dict[Any, Step], rounds: int, device: str = "cuda") -> dict[Any, float]:
     if device == "cpu":
         turns = [{name: queued_us(step, device, 1) for name, step in steps.items()} for _ in range(rounds)]

@@ -25,7 +25,7 @@ import jax
 import torch
 from contenders import CONTENDERS, Step, ours
 from inputs import make_inputs
-from timing import median_us, queued_us
+from timing import busy_us, median_us
 from torch import Tensor
 from workloads import CAUSAL, Workload
 
@@ -101,16 +101,16 @@ class Trial:
                 self.absent[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
         self.jax_step = interfaces.jax_step(w, x)
         expect_agreement([torch.from_dlpack(array) for array in jax.block_until_ready(self.jax_step())], want)
-        torch.get_device_module(device).synchronize()
+        busy_us(self.jax_step, device, 1, jax.block_until_ready)  # the profiler is slow to start
 
     def measure(self, rounds: int) -> dict[str, Any]:
         steps = {(name, index): step for name, pair in self.passes.items() for index, step in enumerate(pair)}
         us = median_us(steps, rounds, self.device)
         device_us = {name: [round(us[name, index], 1) for index in (0, 1)] for name in self.passes}
-        queued = {"jax": queued_us(self.jax_step, self.device, rounds, jax.block_until_ready)}
+        busy = {"jax": busy_us(self.jax_step, self.device, 3, jax.block_until_ready)}
         for name in PEERS.keys() & self.passes.keys():
-            queued[name] = queued_us(partial(in_turn, self.passes[name]), self.device, rounds)
-        return {"shape": described(self.w), "us": device_us, "queued_us": queued, "absent": self.absent}
+            busy[name] = busy_us(partial(in_turn, self.passes[name]), self.device, 3)
+        return {"shape": described(self.w), "us": device_us, "busy_us": busy, "absent": self.absent}
 
 
 def in_turn(steps: Sequence[Callable[[], object]]) -> None:
@@ -124,11 +124,11 @@ def described(w: Workload) -> str:
 
 
 def ratios(row: dict[str, Any]) -> dict[str, float]:
-    """The better peer's time over each interface's. JAX's are on the host's clock, since it has a stream of its own."""
+    """The better peer's time over each interface's. JAX has a stream of its own, so its time is the profiler's."""
     if not (peers := [name for name in PEERS if name in row["us"]]):
         return {}
     best = min(sum(row["us"][name]) for name in peers)
-    through_jax = min(row["queued_us"][name] for name in peers) / row["queued_us"]["jax"]
+    through_jax = min(row["busy_us"][name] for name in peers) / row["busy_us"]["jax"]
     return {name: best / sum(row["us"][name]) for name in OURS} | {"jax": through_jax}
 
 
@@ -136,9 +136,7 @@ def line(row: dict[str, Any]) -> str:
     times = [f"{name}={forward:.0f}+{backward:.0f}" for name, (forward, backward) in row["us"].items()]
     speeds = [f"{name} {ratio:.2f}x" for name, ratio in ratios(row).items()]
     absent = [f"\n    no {name}: {reason}" for name, reason in row["absent"].items()]
-    return (
-        f"{row['shape']:52} {' '.join(times)} jax={row['queued_us']['jax']:.0f} | {', '.join(speeds)}{''.join(absent)}"
-    )
+    return f"{row['shape']:52} {' '.join(times)} jax={row['busy_us']['jax']:.0f} | {', '.join(speeds)}{''.join(absent)}"
 
 
 def summary(rows: list[dict[str, Any]]) -> str:

@@ -117,7 +117,7 @@ def test_every_interface_is_timed_and_a_wrong_peer_is_left_out(bench, monkeypatc
     assert all("out differs" in row["absent"]["wrong"] for row in rows)
 
     rows[1]["us"] = {"torch": [1, 3], "module": [1, 1], "c": [1, 1], "right": [1, 1], "wrong": [9, 0]}
-    rows[1]["queued_us"]["wrong"] = 1
+    rows[1]["busy_us"]["wrong"] = 1
     assert "torch: mean 0.50, lowest 0.50; under 0.95: 1 (0.50)" in wide.summary(rows[1:])
 
 
