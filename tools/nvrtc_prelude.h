@@ -98,6 +98,7 @@ auto max(A a, B b) -> decltype(a + b);
 int abs(int);
 float nanf(const char*);
 float fabsf(float), sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float);
+int __vimax3_s32(int, int, int);
 float __expf(float), __logf(float), __log2f(float), __frcp_rn(float);
 float fmaxf(float, float), fminf(float, float), __fmul_rn(float, float), __fadd_rn(float, float),
     __fdividef(float, float);

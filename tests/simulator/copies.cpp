@@ -140,7 +140,7 @@ bool decode_copy(Instruction& in) {
   if (in.name() == "discard") return in.uses(discard);
   if (in.name() != "cp") return false;
   if (in.has("commit_group")) return in.uses([](Warp&, const Instruction&, Lanes) {});
-  if (in.has("wait_all")) return in.uses(wait_for_thread_copies);
+  if (in.has("wait_all") || in.text.ends_with("async.wait_group 0")) return in.uses(wait_for_thread_copies);
   if (in.has("wait_group")) return in.has("bulk") && in.uses(wait_for_bulk_stores);
   if (!in.has("bulk")) {
     const char last = in.text[in.text.find_last_of(", ") + 1];

@@ -11,6 +11,7 @@ namespace swath::gpu {
 struct Queue {
   Device device;
   void* stream = nullptr;
+  bool follows_own_kernel = false;  // of the same pass, so that the next one may start early
 };
 
 // One of the kernels of kernels/common, as a variant for jit::kernel_for.
@@ -27,7 +28,8 @@ struct SmallKernel {
   template <class Params>
   void launch(const Queue& queue, jit::Grid grid, const Params& params) const {
     jit::kernel_for(*this, queue.device.index)
-        .launch({.grid = grid, .threads = Params::kThreads, .stream = queue.stream}, params);
+        .launch({.grid = grid, .threads = Params::kThreads, .stream = queue.stream, .early = queue.follows_own_kernel},
+                params);
   }
   auto operator<=>(const SmallKernel&) const = default;
 };

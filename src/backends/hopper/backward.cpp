@@ -24,8 +24,8 @@ BackwardPass::BackwardPass(const Problem& problem, const Operands& operands, con
   if (by_queries) jobs_[job_count_++] = job_for(*by_queries);
   if (operands.d_sinks) statistics_.delta = gpu::take_tensor(workspace_, DType::float32, gpu::query_extents(problem));
   if (!sweeps()) take_arrays(problem, main.op, main.by_keys);
-  plain_records_ = rows_.records;
-  if (main.op.is_fp8()) take_fp8_arrays(problem, main.by_keys);
+
+  if (main.op.is_fp8()) take_fp8_arrays(problem);
 }
 
 void BackwardPass::take_arrays(const Problem& problem, const Operation& op, const KeyTiling& tiling) {
@@ -46,17 +46,16 @@ void BackwardPass::take_arrays(const Problem& problem, const Operation& op, cons
   }
 }
 
-void BackwardPass::take_fp8_arrays(const Problem& problem, const KeyTiling& tiling) {
+void BackwardPass::take_fp8_arrays(const Problem& problem) {
   const i64 heads = i64{problem.batch} * problem.queries.heads;
   extremes_ = workspace_.take<Extremes>(heads);
   head_scales_ = workspace_.take<HeadScales>(heads);
-  if (tiling.folds_statistics) plain_records_ = workspace_.take<RowRecord>(gpu::row_count(gpu::query_extents(problem)));
+
   // Sums count whole tiles, which may start before the first key that is seen.
   const i64 longest_sum = greater<i64>(round_up(problem.queries.longest, kUnitRows) * i64{problem.group()},
                                        problem.keys.longest + 2 * kUnitRows);
   if (longest_sum > Carried::kTerms)
-    carried_.sums =
-        workspace_.take<float>(i64{greater(jobs_[0].blocks, jobs_[1].blocks)} * kUnitRows * Carried::kColumns);
+    carried_.sums = workspace_.take<float>(Carried::floats(jobs_[0].blocks + jobs_[1].blocks));
 }
 
 void BackwardPass::launch() {
@@ -77,11 +76,10 @@ KernelVariant BackwardPass::helper(KernelVariant::Kind kind) const {
 }
 
 void BackwardPass::prepare() {
-  const Operands& operands = staging_.operands();
   const Operation& op = jobs_[0].kernel.op;
   prepare_inputs();
   if (sweeps()) {
-    if (jobs_[0].work.counter != nullptr) launch_schedule(std::span(jobs_, 1));
+    launch_schedule(std::span(jobs_, 1));
     return;
   }
   if (jobs_[0].work.grain.parts > 1) {
@@ -93,7 +91,7 @@ void BackwardPass::prepare() {
   if (is_ragged()) launch_schedule(std::span(jobs_, job_count_));
   if (op.has_ranges()) {
     launch_kernel(helper(KernelVariant::tile_map), problem_.batch,
-                  TileMapArguments{problem_.band, operands.queries, operands.keys, ranges_, tables_, jobs_[0].work});
+                  TileMapArguments{problem_.band, ranges_, tables_, jobs_[0].work});
   }
   launch_statistics();
 }
@@ -117,7 +115,7 @@ void BackwardPass::launch_statistics() {
                                  .batch = problem_.batch,
                                  .queries = operands.queries,
                                  .keys = operands.keys,
-                                 .plain_records = plain_records_,
+
                                  .extremes = extremes_};
   launch_kernel(helper(KernelVariant::statistics),
                 args.query_blocks + (op.is_fp8() ? blocks(key_rows_, problem_.keys) : 0), args);
@@ -149,20 +147,24 @@ void BackwardPass::launch_job(const Job& job) {
                           ? Boxes{kernel.by_queries.heads, kernel.by_queries.positions(), kernel.by_queries.keys}
                           : Boxes{1, kUnitRows, sweeps() ? kUnitRows : kernel.by_keys.keys()};
   Arguments args = backward_arguments(job, boxes);
-  if (kernel.keeps_queries()) args.rows.records = plain_records_;
+  if (kernel.keeps_queries()) {
+    // It runs beside the first kernel, and relies on that one to wait for the statistics.
+    if (carried_.sums != nullptr) args.carried.sums += Carried::floats(jobs_[0].blocks);
+    if (jobs_[0].blocks == 0) queue_.follows_own_kernel = false;
+  }
   if (sweeps()) args.out_map = query_map(staging_.operands().out, problem_.v_dim, boxes);
   launch_kernel(kernel, job.blocks, args);
 }
 
 void BackwardPass::launch_bias_gradient() {
   const KernelVariant kernel = helper(KernelVariant::bias_gradient);
-  const Boxes boxes{1, bias_workers(kernel.op) * kUnitRows, kUnitRows};
+  const BiasTiling tiling(kernel.op);
+  const Boxes boxes{1, tiling.queries(), tiling.keys()};
   const ScoreShape& shape = problem_.bias;
   Arguments args = backward_arguments(jobs_[0], boxes);
   args.d_bias = results_.d_bias;
   args.bias_shape = shape;
-  args.queries = results_.queries;
-  args.keys = results_.keys;
+
   launch_kernel(
       kernel,
       i64{shape.batch} * shape.heads * ceil_div(shape.queries, boxes.positions) * ceil_div(shape.keys, boxes.keys),

@@ -16,7 +16,7 @@ class BackwardPass : public Launcher {
   // The first job's kernel, as another kind.
   KernelVariant helper(KernelVariant::Kind kind) const;
   Arguments backward_arguments(const Job& job, Boxes boxes) const;
-  void take_fp8_arrays(const Problem& problem, const KeyTiling& tiling);
+  void take_fp8_arrays(const Problem& problem);
   void prepare();
   void launch_statistics();
   void launch_job(const Job& job);
@@ -29,7 +29,6 @@ class BackwardPass : public Launcher {
   KeyArrays key_rows_{};
   TileTables tables_{};
   RecordSources statistics_;
-  RowRecord* plain_records_ = nullptr;  // for the kernels that keep queries in place
   Extremes* extremes_ = nullptr;
   Carried carried_{};
 };

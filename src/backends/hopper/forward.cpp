@@ -49,7 +49,7 @@ void ForwardPass::attend() {
   args.pages = {operands.page_table, problem_.pages, problem_.page_size};
 
   prepare_inputs();
-  if (job_.work.counter != nullptr) launch_schedule({&job_, 1});
+  launch_schedule({&job_, 1});
   launch_kernel(job_.kernel, job_.blocks, args);
   launch_kernel({KernelVariant::merge_parts}, ceil_div<i64>(partials_.rows, MergeArguments::kThreads / 32),
                 MergeArguments{partials_, gpu::query_extents(problem_, job_.kernel.op.v_dim), operands.out,

@@ -18,7 +18,7 @@ struct Description {
 };
 
 // In the order of KernelVariant::Kind.
-constexpr std::array<Description, 14> kKernels{{
+constexpr std::array<Description, 15> kKernels{{
     {"schedule", "Schedule", Takes::nothing, ScheduleArguments::kThreads},
     {"mask_hull", "MaskHull", Takes::nothing, MaskArguments::kThreads},
     {"mask_tiles", "MaskTiles", Takes::nothing, MaskArguments::kThreads},
@@ -27,6 +27,7 @@ constexpr std::array<Description, 14> kKernels{{
     {"statistics", "Statistics", Takes::key_tiling, StatisticsArguments::kThreads},
     {"head_scales", "HeadScaling", Takes::key_tiling, StatisticsArguments::kThreads},
     {"forward", "Forward", Takes::query_tiling},
+    {"fp8_forward", "Fp8Forward", Takes::query_tiling},
     {"ordered_backward", "OrderedBackward", Takes::key_tiling},
     {"key_gradients", "KeyGradients", Takes::key_tiling},
     {"wide_key_gradients", "WideKeyGradients", Takes::key_tiling},
@@ -60,7 +61,7 @@ bool KernelVariant::keeps_queries() const { return kKernels.at(kind).parameters 
 i32 KernelVariant::threads() const {
   if (const i32 fixed = kKernels.at(kind).threads; fixed != 0) return fixed;
   if (kind == sweep_backward) return 128 * (kSweepSpan + 1);
-  if (kind == bias_gradient) return 128 * (bias_workers(op) + 1);
+  if (kind == bias_gradient) return 128 * (BiasTiling(op).workers + 1);
   return 128 * (keeps_queries() ? by_queries.warpgroups() : by_keys.warpgroups());
 }
 

@@ -11,12 +11,12 @@ namespace swath::hopper {
 
 // A structured binding has to name every member, so a new one cannot be left out of the key or the source.
 inline auto members(const Operation& op) {
-  const auto& [a, b, c, d, e, f, g, h] = op;
-  return std::tuple{a, b, c, d, e, f, g, h};
+  const auto& [a, b, c, d, e, f, g, h, i] = op;
+  return std::tuple{a, b, c, d, e, f, g, h, i};
 }
 inline auto members(const QueryTiling& tiling) {
-  const auto& [a, b, c, d, e, f, g, h, i, j, k] = tiling;
-  return std::tuple{a, b, c, d, e, f, g, h, i, j, k};
+  const auto& [a, b, c, d, e, f, g, h, i, j, k, l] = tiling;
+  return std::tuple{a, b, c, d, e, f, g, h, i, j, k, l};
 }
 inline auto members(const KeyTiling& tiling) {
   const auto& [a, b, c, d, e, f, g, h] = tiling;
@@ -33,6 +33,7 @@ struct KernelVariant {
     statistics,
     head_scales,
     forward,
+    fp8_forward,
     ordered_backward,
     key_gradients,
     wide_key_gradients,

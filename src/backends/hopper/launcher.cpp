@@ -10,8 +10,10 @@
 namespace swath::hopper {
 namespace {
 
-// The box is 128 bytes of `rows` positions of `heads` heads. An empty tensor borrows the address of `other`.
-RowMap row_map(const View& view, const gpu::Extents& extents, u32 heads, u32 rows, const View& other) {
+// The box is 128 bytes of `rows` positions of `heads` heads. An empty tensor borrows the address of `other`. One that
+// `streams` is read once, which memory does best in wider pieces.
+RowMap row_map(const View& view, const gpu::Extents& extents, u32 heads, u32 rows, const View& other,
+               bool streams = false) {
   constexpr u64 kAlignment = 16;
   const bool empty = gpu::row_count(extents) == 0;
   const auto bytes = [&](i64 stride, i32 extent) -> u64 {
@@ -20,16 +22,18 @@ RowMap row_map(const View& view, const gpu::Extents& extents, u32 heads, u32 row
   RowMap map{.row_bytes = bytes(view.row_stride, extents.rows),
              .batch_bytes = extents.batch > 1 ? bytes(view.batch_stride, extents.batch) : 0,
              .rows = greater(extents.rows, 1)};
-  const CUtensorMap descriptor =
-      jit::encode_tensor_map({.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                              .data = empty ? other.data : view.data,
-                              .rank = 5,
-                              .extents = {round_up<u64>(extents.columns * size_of(view.dtype), kAlignment) / 2,
-                                          static_cast<u64>(extents.heads), static_cast<u64>(map.rows),
-                                          RowMap::kOffsetExtent, RowMap::kOffsetExtent},
-                              .byte_strides = {bytes(view.head_stride, extents.heads), map.row_bytes,
-                                               u64{1} << RowMap::kLowShift, u64{1} << RowMap::kHighShift},
-                              .box = {64, heads, rows, 1, 1}});
+  const CUtensorMap descriptor = jit::encode_tensor_map(
+      {.type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+       .data = empty ? other.data : view.data,
+       .rank = 5,
+       .extents = {round_up<u64>(extents.columns * size_of(view.dtype), kAlignment) / 2,
+                   static_cast<u64>(extents.heads), static_cast<u64>(map.rows), RowMap::kOffsetExtent,
+                   RowMap::kOffsetExtent},
+       .byte_strides = {bytes(view.head_stride, extents.heads), map.row_bytes, u64{1} << RowMap::kLowShift,
+                        u64{1} << RowMap::kHighShift},
+       .box = {64, heads, rows, 1, 1},
+       .promotion = streams && extents.columns * size_of(view.dtype) >= 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
   std::memcpy(map.descriptor, &descriptor, sizeof descriptor);
   return map;
 }
@@ -77,13 +81,19 @@ Launcher::Launcher(const Problem& problem, Pass pass, const Operands& operands, 
 
 Launcher::Job Launcher::job_for(const KernelVariant& kernel) {
   const Grain grain = grain_for(problem_, queue_.device, kernel);
-  Job job{kernel, {.grain = grain, .heads = static_cast<u32>(problem_.keys.heads), .batch = problem_.batch}};
+  Job job{kernel,
+          {.grain = grain,
+           .heads = static_cast<u32>(problem_.keys.heads),
+           .batch = problem_.batch,
+           .reads_lengths = is_ragged() && grain.brief,
+           .queries = staging_.operands().queries,
+           .keys = staging_.operands().keys}};
   WorkList& work = job.work;
-  const i32 queries = problem_.queries.rows, keys = problem_.keys.rows;
+  const i32 queries = problem_.queries.longest, keys = problem_.keys.longest;
   if (problem_.batch == 0 || (queries == 0 && keys == 0)) return job;
 
   job.blocks = queue_.device.multiprocessors;
-  if (is_ragged()) {
+  if (is_ragged() && !grain.brief) {
     work.table = workspace_.take<Sequence>(problem_.batch);
   } else {
     const u32 heads = work.heads * work.batch;
@@ -91,7 +101,7 @@ Launcher::Job Launcher::job_for(const KernelVariant& kernel) {
     work.uniform = {.queries = queries, .keys = keys, .end_ticket = order.tickets(heads), .order = order};
     job.blocks = lesser(job.blocks, work.uniform.end_ticket);
   }
-  if (is_ragged() || grain.by_keys || work.uniform.end_ticket > job.blocks) {
+  if (grain.by_keys || (!grain.brief && (is_ragged() || work.uniform.end_ticket > job.blocks))) {
     work.counter = workspace_.take<TicketCounter>(1);
   }
   return job;
@@ -104,7 +114,8 @@ RowMap Launcher::query_map(const View& view, i32 columns, Boxes boxes) const {
 Arguments Launcher::arguments(const Job& job, Boxes boxes) const {
   const Operands& operands = staging_.operands();
   const auto key_map = [&](const View& view, i32 columns) {
-    return row_map(view, gpu::key_extents(problem_, columns), 1, boxes.keys, operands.q);
+    return row_map(view, gpu::key_extents(problem_, columns), 1, boxes.keys, operands.q,
+                   job.work.grain.is_one_item(problem_.queries.longest));
   };
   return {.q = query_map(operands.q, problem_.head_dim, boxes),
           .k = key_map(operands.k, problem_.head_dim),
@@ -141,17 +152,20 @@ void Launcher::prepare_inputs() {
     const gpu::Extents tiles = mask_tile_extents(mask_, problem_.group());
     launch_kernel({KernelVariant::mask_hull},
                   ceil_div<i64>(i64{mask_.batch} * mask_.queries, MaskArguments::kThreads / 32), args);
-    follows_own_kernel_ = false;
+    queue_.follows_own_kernel = false;
     launch_kernel({KernelVariant::mask_tiles}, gpu::row_count(tiles) * tiles.columns, args);
   }
-  follows_own_kernel_ = false;  // later kernels take all this for granted
+  queue_.follows_own_kernel = false;  // later kernels take all this for granted
 }
 
 void Launcher::launch_schedule(std::span<const Job> jobs) {
-  ScheduleArguments args{problem_.band, staging_.operands().queries, staging_.operands().keys};
+  ScheduleArguments args{problem_.band};
   args.needs_order = pass_ == Pass::backward && jobs[0].kernel.op.has_ranges();
-  for (std::size_t i = 0; i < jobs.size(); ++i) args.lists[i] = jobs[i].work;
-  launch_kernel({KernelVariant::schedule}, std::ssize(jobs), args);
+  i32 lists = 0;
+  for (const Job& job : jobs) {
+    if (job.work.counter != nullptr && !job.work.grain.brief) args.lists[lists++] = job.work;
+  }
+  launch_kernel({KernelVariant::schedule}, lists, args);
 }
 
 }  // namespace swath::hopper

@@ -47,7 +47,7 @@ class Launcher {
                          .threads = static_cast<u32>(kernel.threads()),
                          .shared_bytes = static_cast<u32>(kernel.shared_bytes()),
                          .stream = queue_.stream,
-                         .early = std::exchange(follows_own_kernel_, true)},
+                         .early = std::exchange(queue_.follows_own_kernel, true)},
                         parameters);
   }
 
@@ -59,9 +59,6 @@ class Launcher {
   ScoreShape mask_;
   RangeViews ranges_;
   HeadScales* head_scales_ = nullptr;
-
- private:
-  bool follows_own_kernel_ = false;
 };
 
 }  // namespace swath::hopper

@@ -9,6 +9,7 @@ namespace swath::hopper {
 namespace {
 
 constexpr i32 kElementBytes = 2;
+
 // These need registers of their own for every score, and the others a few for each row.
 constexpr Features kTerms = kBias | kMask, kRules = kTerms | kAlibi | kDropout | kSoftcap;
 
@@ -22,13 +23,15 @@ Operation operation_for(const Problem& problem, Features features, bool keeps_ma
   // Scaling inside the exponent needs a scale that keeps the order of the scores, and that can be divided by.
   const bool plain_scale = problem.scale > 1e-12f && problem.scale < 1e12f;
   const Features need_logits = kBias | kSoftcap | (problem.has(kFp8) ? kAlibi : Features{});
+  const bool scales_first = !plain_scale || (features & need_logits) != 0;
   return {.dtype = problem.dtype,
           .head_dim = round_up(problem.head_dim, 8),
           .v_dim = round_up(problem.v_dim, 8),
           .features = features,
           .bias_dtype = problem.bias.dtype,
-          .scales_first = !plain_scale || (features & need_logits) != 0,
-          .keeps_max = keeps_max};
+          .scales_first = scales_first,
+          .keeps_max = keeps_max,
+          .slopes_one_way = (features & kAlibi) != 0 && problem.band.right <= 0 && !scales_first};
 }
 
 // Packing a group's heads into a unit's rows leaves it fewer positions, and so fewer keys on the band's edges. A
@@ -80,11 +83,11 @@ QueryTiling with_stages(QueryTiling tiling, const Operation& op, i32 query_colum
 QueryTiling with_fp8_stages(QueryTiling tiling, const Operation& op, bool for_gradient) {
   const i32 key_width = op.stored(op.key_width()), both = key_width + op.stored(op.value_width());
   const i32 own_columns = for_gradient
-                              ? tiling.query_stages * both + op.key_width()
+                              ? tiling.query_stages * both + op.key_width() + (tiling.folds_statistics ? 16 : 0)
                               : tiling.query_stages * key_width + (tiling.stages_output ? op.value_width() : 0);
   const i32 columns = spare_columns(tiling, own_columns),
             transposed = (for_gradient ? op.key_width() : op.value_width()) / 2;
-  tiling.key_stages = lesser((columns - 2 * transposed) / both, tiling.lockstep ? 3 : 8);
+  tiling.key_stages = lesser((columns - 2 * transposed) / both, 8);
   tiling.value_stages = lesser((columns - tiling.key_stages * both) / transposed, tiling.key_stages);
   return tiling;
 }
@@ -138,10 +141,9 @@ QueryTiling fp8_forward_tiling(const Problem& problem, const Operation& op) {
             .query_stages = 2,
             .overlaps = !op.has(kRules),
             .stages_output = true};
-  QueryTiling tiling{
-      .workers = 2, .heads = heads, .keys = fp8_keys(problem, op, heads), .query_stages = 1, .lockstep = true};
+  QueryTiling tiling{.workers = 2, .heads = heads, .keys = fp8_keys(problem, op, heads), .query_stages = 1};
   if (op.value_width() > 128) return tiling;
-  tiling.chained = tiling.overlaps = tiling.stages_output = true;
+  tiling.overlaps = tiling.stages_output = true;
   tiling.query_stages = is_wide(op) ? 1 : 2;
   return tiling;
 }
@@ -151,16 +153,18 @@ bool can_fold(const Operation& op) { return !op.scales_first && !op.has(kKeyRang
 
 BackwardKernels fp8_backward_kernels(const Problem& problem, const Operation& op, bool has_d_lse) {
   const i32 heads = heads_per_unit(problem);
+  // Folding divides delta by dO's scale, which need not suit d_lse.
+  const bool folds = !is_wide(op) && can_fold(op) && !has_d_lse;
   const QueryTiling second{.workers = 2,
                            .heads = heads,
                            .keys = is_wide(op) ? 64 : fp8_keys(problem, op, heads),
-                           .query_stages = is_wide(op) ? 1 : 2,
-                           .lockstep = true};
+                           .query_stages = 1,
+                           .overlaps = !is_wide(op) && !op.has(kRules),
+                           .folds_statistics = folds};
   const KernelVariant by_queries{KernelVariant::query_gradients, op, with_fp8_stages(second, op, true)};
   KeyTiling tiling{.d_q = QueryGradient::by_other_pass, .query_stages = 4, .key_stages = 1, .transposed_stages = 3};
   if (!is_wide(op)) {
-    // Folding divides delta by dO's scale, which need not suit d_lse.
-    tiling.folds_statistics = can_fold(op) && !has_d_lse;
+    tiling.folds_statistics = folds;
     return {{KernelVariant::key_gradients, op, {}, tiling}, by_queries};
   }
   const bool roomy = lesser(op.key_width(), op.value_width()) <= 128 && both_widths(op) <= 320;
@@ -201,6 +205,22 @@ Grain plain_grain(const Problem& problem, const Device& device, i32 positions) {
           .multiprocessors = device.multiprocessors};
 }
 
+// A pass of a few short items cannot repay a kernel that sorts them and clears their counter. Without one, each block
+// may get the longest of them. Decoding runs at the speed of memory, which minds that less.
+void settle_brevity(Grain& grain, const Problem& problem, const Device& device) {
+  constexpr i64 kMostWaves = 4, kMostLateKeys = 1024;
+  const i64 items =
+      i64{problem.batch} * problem.keys.heads * grain.tiles_of(problem.queries.longest, problem.keys.longest);
+  const i64 waves = ceil_div<i64>(items * grain.parts, device.multiprocessors);
+  const i64 across = grain.by_keys ? i64{lesser(problem.queries.longest, band_width(problem))} * grain.group
+                                   : lesser(problem.keys.longest, band_width(problem)) / grain.parts;
+  const bool ragged = problem.queries.ragged() || problem.keys.ragged();
+  const bool decodes = grain.is_one_item(problem.queries.longest), alike = decodes && !ragged;
+  grain.brief = !problem.has(kKeyRange) && !problem.has(kMask) && waves <= kMostWaves &&
+                (alike || (waves - 1) * across <= kMostLateKeys * (decodes ? 4 : 1));
+  if (grain.brief && ragged) grain.bundle_blocks = 0;
+}
+
 // Splits the keys where there are too few items, within a bound on the partial results.
 i32 forward_parts(const Problem& problem, const Device& device, const QueryTiling& tiling, i64 items) {
   constexpr i64 kMostParts = 32, kSpareBytes = 2 << 20;
@@ -223,7 +243,7 @@ Grain query_grain(const Problem& problem, const Device& device, const KernelVari
     const i64 share = ceil_div<i64>(sequences * problem.keys.heads * units, device.multiprocessors);
     grain.units_per_item = static_cast<i32>(clamped<i64>(share, 1, grain.units_per_item));
   }
-  if (kernel.kind == KernelVariant::forward) {
+  if (kernel.kind != KernelVariant::query_gradients) {
     const i64 items =
         greater<i64>(sequences * ceil_div<i64>(units, grain.units_per_item), problem.batch) * problem.keys.heads;
     grain.parts = forward_parts(problem, device, tiling, items);
@@ -234,6 +254,7 @@ Grain query_grain(const Problem& problem, const Device& device, const KernelVari
   const bool streams = problem.has(kKeyRange) || problem.queries.longest <= tiling.positions() * grain.units_per_item;
   grain.least_together = streams ? 8 : 1;
   grain.most_together = is_narrow(problem) ? 16 : kMaxRows;
+  settle_brevity(grain, problem, device);
   return grain;
 }
 
@@ -247,7 +268,7 @@ Grain key_grain(const Problem& problem, const Device& device, const KeyTiling& t
   const bool slides_far = band_width(problem) <= problem.queries.longest / 4;
   grain.heads_outer = is_narrow(problem) || (slides_far && i64{keys.batch} * keys.heads <= 2);
   // Passing a tile of dQ on takes about 3 us.
-  const i32 steps_per_handover = grain.heads_outer ? 1 : tiling.d_q == QueryGradient::by_third ? 8 : 2;
+  const i32 steps_per_handover = grain.heads_outer ? 1 : tiling.d_q == QueryGradient::by_third ? 5 : 2;
   grain.spacing = tiling.ordered() ? steps_per_handover * device.multiprocessors : 0;
   // Few heads at a time share most in L2. More make shorter chains of items that wait for each other, which matters
   // where items are short, or where a window slides a long way.
@@ -255,15 +276,17 @@ Grain key_grain(const Problem& problem, const Device& device, const KeyTiling& t
       problem.has(kKeyRange) || problem.has(kMask) || (grain.heads_outer && tiling.d_q == QueryGradient::by_third);
   grain.least_together = short_items ? 16 : slides_far ? 8 : 4;
   grain.run = 16;
-  grain.run_from = problem.has(kMask) ? kMaxRows : 24;  // a run would wait for a tile that all queries see
+  grain.run_from = problem.has(kMask) ? kMaxRows : 40;  // a run would wait for a tile that all queries see
+
+  settle_brevity(grain, problem, device);
 
   // Parts need a float32 copy of dK and dV, so they are only for problems with few keys in all.
-  const bool ragged = problem.queries.ragged() || problem.keys.ragged();
+  const bool sorted = (problem.queries.ragged() || problem.keys.ragged()) && !grain.brief;
   if (gpu::row_count(keys) < i64{2} * device.multiprocessors * tiling.keys() && problem.batch > 0) {
     grain.parts = kMostParts;
-    grain.key_rows = ragged ? keys.batch * keys.rows : 0;
+    grain.key_rows = sorted ? keys.batch * keys.rows : 0;
     const SequenceBand longest = problem.band.over(problem.queries.longest, problem.keys.longest);
-    if (grain.order(longest, keys.heads * (ragged ? 1 : keys.batch)).parts == 1) grain.parts = 1;
+    if (grain.order(longest, keys.heads * (sorted ? 1 : problem.batch)).parts == 1) grain.parts = 1;
   }
   return grain;
 }
@@ -283,6 +306,7 @@ Grain sweep_grain(const Problem& problem, const Device& device) {
   grain.makes_all_gradients = true;
   grain.units_across = grain.units_per_item = 1;
   grain.least_together = grain.most_together = 16;
+  settle_brevity(grain, problem, device);
   return grain;
 }
 
@@ -290,7 +314,7 @@ Grain sweep_grain(const Problem& problem, const Device& device) {
 
 KernelVariant forward_kernel(const Problem& problem, bool keeps_max) {
   const Operation op = operation_for(problem, problem.features, keeps_max);
-  if (op.is_fp8()) return {KernelVariant::forward, op, with_fp8_stages(fp8_forward_tiling(problem, op), op, false)};
+  if (op.is_fp8()) return {KernelVariant::fp8_forward, op, with_fp8_stages(fp8_forward_tiling(problem, op), op, false)};
   return {KernelVariant::forward, op, with_stages(forward_tiling(problem, op), op, op.key_width())};
 }
 

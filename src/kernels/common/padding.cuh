@@ -4,6 +4,7 @@
 // then the warp fills those that need it, one after another.
 #pragma once
 
+#include "kernels/common/chain.cuh"
 #include "kernels/common/params.hpp"
 
 namespace swath::gpu {
@@ -43,6 +44,7 @@ inline void fill_row(const PaddingParams::Result& result, i32 heads, i32 batch, 
 
 extern "C" __global__ void __launch_bounds__(PaddingParams::kThreads)
     swath_fill_padding(const __grid_constant__ PaddingParams params) {
+  let_next_kernel_start();
   const PaddingParams::Side& side = params.sides[blockIdx.y];
   const Extents& extents = side.extents;
   const i32 lane = threadIdx.x % 32;
@@ -56,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(PaddingParams::kThreads)
     row = index % extents.rows;
     kind = kind_of_row(side, params.sequences, batch, row);
   }
+  wait_for_previous_kernel();
   for (const View& statistic : side.statistics) {
     if (!statistic || kind == RowKind::live) continue;
     const float value = kind == RowKind::spoilt ? __uint_as_float(kNanWord) : -kInfinity;

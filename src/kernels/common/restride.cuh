@@ -1,6 +1,7 @@
 // Copies any strided view to or from a compact buffer. A thread moves one chunk of the buffer.
 #pragma once
 
+#include "kernels/common/chain.cuh"
 #include "kernels/common/params.hpp"
 
 namespace swath::gpu {
@@ -35,6 +36,7 @@ void restride(const RestrideParams& params) {
 
 extern "C" __global__ void __launch_bounds__(RestrideParams::kThreads)
     swath_restride(const __grid_constant__ RestrideParams params) {
+  wait_for_previous_kernel();
   if (params.strided.dtype == DType::float32) {
     restride<u32>(params);
   } else if (size_of(params.strided.dtype) == 1) {

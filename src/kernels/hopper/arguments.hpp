@@ -33,8 +33,10 @@ struct WorkList {
   u32 heads;  // key-value heads
   i32 batch;
   Sequence uniform;        // where there is no table
+  bool reads_lengths;      // of a ragged batch that has none
   Sequence* table;         // of a ragged batch, longest first
-  TicketCounter* counter;  // null where each block has at most one ticket
+  TicketCounter* counter;  // null where blocks take tickets in turn
+  Sequences queries, keys;
 };
 
 // Arrays in the workspace are [head][row], where rows run through the whole batch.
@@ -73,7 +75,9 @@ struct KeyArrays : FlatRows {
 struct Carried {
   static constexpr i32 kTerms = 1 << 17, kColumns = 512;
 
-  float* sums;  // kUnitRows by kColumns a block
+  static constexpr i64 floats(u32 blocks) { return i64{blocks} * kUnitRows * kColumns; }
+
+  float* sums;
 };
 
 // Written by TileMap. A sequence's entries start at its first row's tile, and each sequence has one to spare.
@@ -141,14 +145,12 @@ struct Arguments {
   TileTables tables;
   View d_q, d_k, d_v, d_bias;
   ScoreShape bias_shape;
-  Sequences queries, keys;
 };
 
 struct ScheduleArguments {
   static constexpr i32 kThreads = 1024;
 
   Band band;
-  Sequences queries, keys;
   WorkList lists[2];  // one a block
   // Wrong starts could make sequences share entries of TileTables, so those that are out of order are left out.
   bool needs_order;
@@ -171,7 +173,7 @@ struct StatisticsArguments {
   FlatRows key_rows;
   i32 batch;
   Sequences queries, keys;
-  RowRecord* plain_records;  // beside those of `rows`, if they are folded
+
   Extremes* extremes;
 };
 
@@ -187,10 +189,9 @@ struct MaskArguments {
 };
 
 struct TileMapArguments {
-  static constexpr i32 kThreads = 512;
+  static constexpr i32 kThreads = 1024;
 
   Band band;
-  Sequences queries, keys;
   RangeViews ranges;
   TileTables tables;
   WorkList work;

@@ -9,24 +9,35 @@ namespace swath::hopper {
 
 template <Operation kOp>
 class BiasGradient {
-  static constexpr i32 kWorkers = bias_workers(kOp), kRows = kWorkers * kUnitRows, kKeys = 64;
-  using Scores = Accumulator<kKeys>;
+  static constexpr BiasTiling kTiling{kOp};
+  static constexpr i32 kWorkers = kTiling.workers, kBlocks = kTiling.blocks, kRows = kTiling.queries(),
+                       kKeys = kTiling.keys();
+  using Scores = Accumulator<kUnitRows>;
   using Plain = PlainRecord<kOp>;
-  using Rules = ScoreRules<kOp, kKeys, false>;
+  using Rules = ScoreRules<kOp, kUnitRows, false>;
   // A bias that is broadcast over the batch is read once. A mask or dropout would differ.
   static constexpr bool kKeepsTerms = (kOp.features & ~kFp8) == kBias;
+
+  // With a bias alone, both products run at once. It is read before them, while there are registers for that.
+  static constexpr bool kRoomy = kBlocks > 1;
 
   struct Stage {
     Tile<kRows, kOp.stored(kOp.key_width())> q;
     Tile<kRows, kOp.stored(kOp.value_width())> d_out;
     Tile<kKeys, kOp.stored(kOp.key_width())> k;
     Tile<kKeys, kOp.stored(kOp.value_width())> v;
+    RowRecord records[kRows];
   };
   struct Note {
-    i32 batch;  // negative at the end
-    i32 head, query_start, query, key;
+    enum Flag : u32 {
+      kEnd = 1,
+      kSameTerms = 2,  // as the step before
+      kOutside = 2,    // a bit for each block after the first: it is past the last key
+      kOnEdge = 16,    // a bit for each block of each worker
+    };
+    i32 batch, head, query_start, query, key;
     SequenceBand band;
-    bool same_terms;  // as the step before
+    u32 flags;
   };
   static constexpr i32 kStages = lesser<i32>((kSharedBytes - 1024) / sizeof(Stage), 3);
 
@@ -51,19 +62,29 @@ class BiasGradient {
 
     constexpr i32 kLaunched = launched_registers(kWorkers + 1);
     if (worker == kWorkers) {
-      if constexpr (kWorkers == 3) set_registers<kLaunched, 56>();
+      if constexpr (kWorkers > 1) set_registers<kLaunched, kWorkers == 3 ? 56 : 40>();
       if (warp_index() % kWarpsPerGroup == 0 && elected()) load(args, shared);
       return;
     }
-    if constexpr (kWorkers == 3) set_registers<kLaunched, 152>();
-    Scores total;
-    total.clear();
-    typename Rules::Terms terms{};
-    for (u32 use = 0; add_step(args, shared, use, worker, terms, total); ++use) shared.ring.release(use);
+    if constexpr (kWorkers > 1) set_registers<kLaunched, kWorkers == 3 ? 152 : 232>();
+    Scores totals[kBlocks] = {};
+    typename Rules::Terms terms[kBlocks] = {};
+    for (u32 use = 0;; shared.ring.release(use++)) {
+      shared.ring.wait(use);
+      const Note& note = shared.notes[use % kStages];
+      const u32 flags = uniform(note.flags);
+      if (flags == Note::kEnd) break;
+      SWATH_UNROLL
+      for (i32 block = 0; block < kBlocks; ++block) {
+        if (block == 0 || (flags & Note::kOutside << block) == 0)
+          add_block(args, shared.stages[use % kStages], note, flags, worker, block, terms[block], totals[block]);
+      }
+    }
     sync_first_warpgroups<kWorkers>();
     SWATH_UNROLL
-    for (i32 i = 0; i < Scores::kCount; ++i) {
-      shared.total[worker * kUnitRows + thread_row(side_of(i))][thread_column() + column_of(i)] = total[i];
+    for (i32 i = 0; i < kKeys / 2; ++i) {
+      shared.total[worker * kUnitRows + thread_row(side_of(i))][thread_column() + column_of(i)] =
+          totals[i / Scores::kCount][i % Scores::kCount];
     }
     sync_first_warpgroups<kWorkers>();
     store(args, shared);
@@ -95,7 +116,7 @@ class BiasGradient {
     const Range heads = covered(shape.heads, own.head, 1, args.work.heads * args.work.grain.group);
     u32 use = 0;
     for (i32 batch = batches.begin; batch < batches.end; ++batch) {
-      const Span queries = args.queries.span(batch), keys = args.keys.span(batch);
+      const Span queries = args.work.queries.span(batch), keys = args.work.keys.span(batch);
       const SequenceBand band = args.band.over(queries.length, keys.length);
       const Range columns = covered(shape.keys, own.key, kKeys, band.keys);
       if (columns.empty()) continue;
@@ -112,7 +133,7 @@ class BiasGradient {
       }
     }
     Barrier& ended = shared.ring.acquire(use);
-    shared.notes[use % kStages].batch = -1;
+    shared.notes[use % kStages].flags = Note::kEnd;
     ended.arrive();
   }
 
@@ -130,10 +151,26 @@ class BiasGradient {
     Barrier& loaded = shared.ring.acquire(use);
     Stage& stage = shared.stages[use % kStages];
     const Note last = shared.notes[(use + kStages - 1) % kStages];
-    note.same_terms = use != 0 && note.query == last.query && note.key == last.key &&
-                      note.band.queries == last.band.queries && note.band.keys == last.band.keys;
+    if (kKeepsTerms && use != 0 && note.query == last.query && note.key == last.key &&
+        note.band.queries == last.band.queries && note.band.keys == last.band.keys)
+      note.flags = Note::kSameTerms;
+    SWATH_UNROLL
+    for (i32 worker = 0; worker < kWorkers; ++worker) {
+      const Range rows{note.query + worker * kUnitRows, note.query + (worker + 1) * kUnitRows};
+      const Range clear = note.band.keys_of_all(rows);
+      SWATH_UNROLL
+      for (i32 block = 0; block < kBlocks; ++block) {
+        const i32 key = note.key + block * kUnitRows;
+        if (key >= note.band.keys) note.flags |= Note::kOutside << block;
+        if (kOp.has(kKeyRange) || rows.end > note.band.queries || key < clear.begin || key + kUnitRows > clear.end)
+          note.flags |= Note::kOnEdge << (worker * kBlocks + block);
+      }
+    }
     shared.notes[use % kStages] = note;
-    loaded.expect(sizeof(Stage));
+    const u32 record_bytes = min(note.band.queries - note.query, kRows) * sizeof(RowRecord);
+    loaded.expect(sizeof(Stage) - sizeof stage.records + record_bytes);
+    load_bulk(stage.records, &args.rows.record(true, note.batch, note.head, note.query_start + note.query),
+              record_bytes, loaded);
     const auto of_queries = [&](auto& tile, const RowMap& map) {
       load_tile(tile, &map, corner_in(map, note.batch, note.head, note.query_start, note.band.queries, note.query),
                 loaded);
@@ -148,47 +185,53 @@ class BiasGradient {
     of_keys(stage.v, args.v);
   }
 
-  static SWATH_INLINE bool add_step(const Arguments& args, Shared& shared, u32 use, i32 worker,
-                                    typename Rules::Terms& terms, Scores& total) {
-    shared.ring.wait(use);
-    const Note& note = shared.notes[use % kStages];
-    if (uniform(note.batch) < 0) return false;
-    const Stage& stage = shared.stages[use % kStages];
-    const i32 down = worker * kUnitRows, key = note.key;
-    const i32 first = note.query + down + thread_row(0), queries = note.band.queries;
-    const ThreadRows rows{note.batch,         {note.head, note.head},
-                          {first, first + 8}, {first < queries, first + 8 < queries},
-                          note.band.keys,     note.band.offset};
-    Scores weights, d_weights;
-    begin_products();
-    multiply<kOp.input_dtype(), kOp.head_dim>(weights, rows_of(stage.q, down), rows_of(stage.k));
-    commit_products();
-
+  static SWATH_INLINE void add_block(const Arguments& args, const Stage& stage, const Note& note, u32 flags, i32 worker,
+                                     i32 block, typename Rules::Terms& terms, Scores& total) {
+    const i32 across = block * kUnitRows;
+    const i32 down = worker * kUnitRows, row = down + threadIdx.x / 32 % 4 * 16 + threadIdx.x / 4 % 8;
+    const auto own_rows = [&] {
+      const i32 first = note.query + row, queries = note.band.queries;
+      return ThreadRows{note.batch,         {note.head, note.head},
+                        {first, first + 8}, {first < queries, first + 8 < queries},
+                        note.band.keys,     note.band.offset};
+    };
     Rules rules;
-    rules.start(args.scores, rows);
-    if (!kKeepsTerms || uniform(i32{note.same_terms}) == 0) terms = rules.terms(args.scores, key);
-    RowRecord records[2];
-    SWATH_UNROLL
-    for (i32 side = 0; side < 2; ++side) {
-      records[side] =
-          args.rows.record(rows.exists[side], note.batch, note.head, note.query_start + rows.position[side]);
+    const bool same_terms = kKeepsTerms && (flags & Note::kSameTerms) != 0;
+    if (kRoomy && !same_terms) {
+      rules.start(args.scores, own_rows());
+      terms = rules.terms(args.scores, note.key + across);
     }
-    wait_products<0>(weights);
-    rules.apply(args.scores, terms, weights, [](i32, float) {});  // the bias comes after the cap
+    Scores weights, d_weights;
+    const auto issue_d_weights = [&] {
+      begin_products();
+      multiply<kOp.d_out_dtype, kOp.v_dim>(d_weights, rows_of(stage.d_out, down),
+                                           rows_of<kOp.input_dtype()>(stage.v, across));
+      commit_products();
+    };
     begin_products();
-    multiply<kOp.d_out_dtype, kOp.v_dim>(d_weights, rows_of(stage.d_out, down), rows_of<kOp.input_dtype()>(stage.v));
+    multiply<kOp.input_dtype(), kOp.head_dim>(weights, rows_of(stage.q, down), rows_of(stage.k, across));
     commit_products();
+    if constexpr (kRoomy) issue_d_weights();
 
-    const Range own_rows{note.query + down, note.query + down + kUnitRows}, clear = note.band.keys_of_all(own_rows);
-    if (kOp.has(kKeyRange) ||
-        uniform(i32{own_rows.end > queries || key < clear.begin || key + kKeys > clear.end}) != 0) {
+    RowRecord records[2] = {stage.records[row], stage.records[row + 8]};
+    if constexpr (!kRoomy) {
+      rules.start(args.scores, own_rows());
+      if (!same_terms) terms = rules.terms(args.scores, note.key + across);
+    }
+    wait_products<kRoomy ? 1 : 0>(weights);
+    rules.apply(args.scores, terms, weights, [](i32, float) {});  // the bias comes after the cap
+    if constexpr (!kRoomy) issue_d_weights();
+
+    if ((flags & Note::kOnEdge << (worker * kBlocks + block)) != 0) {
+      const ThreadRows rows = own_rows();
       RowLimits limits;
       SWATH_UNROLL
       for (i32 side = 0; side < 2; ++side) {
+        if (!rows.exists[side]) records[side] = {};  // it was not loaded
         const Range keys = rows.exists[side] ? note.band.keys_of(rows.position[side]) : Range{};
         limits.set(side, kOp.has(kKeyRange) ? keys & Plain::keys(records[side]) : keys);
       }
-      weights.hide_outside(limits, key);
+      weights.hide_outside(limits, note.key + across);
     }
     SWATH_UNROLL
     for (i32 i = 0; i < Scores::kCount; ++i)
@@ -198,7 +241,6 @@ class BiasGradient {
     SWATH_UNROLL
     for (i32 i = 0; i < Scores::kCount; ++i)
       total[i] += weights[i] * Plain::centred(rules.d_weight_scale(args.scores, 0), d_weights[i], records[side_of(i)]);
-    return true;
   }
 
   // Sums the tile along the axes on which the bias has one element.
@@ -214,15 +256,21 @@ class BiasGradient {
       for (i32 row = 1; row < kRows; ++row) shared.total[0][thread] += shared.total[row][thread];
     }
     sync_first_warpgroups<kWorkers>();
-    for (u32 n = thread; n < kRows * kKeys; n += kWorkers * kWarpgroupThreads) {
-      const i32 query = own.query + n / kKeys, key = own.key + n % kKeys;
-      if (query >= shape.queries || key >= shape.keys) continue;
-      const float value = shared.total[n / kKeys][n % kKeys];
-      if (args.d_bias.dtype == DType::float32) {
-        *args.d_bias.at<float>(own.batch, own.head, query, key) = value;
-      } else {
-        *args.d_bias.at<unsigned short>(own.batch, own.head, query, key) = pack<kOp.dtype>(value, 0);
+    const i32 key = own.key + thread % 32;
+    const auto store_as = [&](auto convert) {
+      for (i32 row = thread / 32; row < min(kRows, shape.queries - own.query); row += kWorkers * kWarpsPerGroup) {
+        auto* target = args.d_bias.at<decltype(convert(0.0f))>(own.batch, own.head, own.query + row, key);
+        SWATH_UNROLL
+        for (i32 column = 0; column < kKeys; column += 32, target += 32 * args.d_bias.column_stride) {
+          const float value = shared.total[row][column + thread % 32];
+          if (key + column < shape.keys) *target = convert(value);
+        }
       }
+    };
+    if (args.d_bias.dtype == DType::float32) {
+      store_as([](float value) { return value; });
+    } else {
+      store_as([](float value) -> unsigned short { return pack<kOp.dtype>(value, 0); });
     }
   }
 };

@@ -18,8 +18,10 @@ struct Extremes {
 // Of a sequence's query head.
 struct alignas(16) HeadScales {
   float logit, d_weight;  // from the products of stored values to q.k times the scale, and to dO.v after dropout
-  float weight, key_d_score, query_d_score;  // from P and dS to what is rounded, in the two passes
-  float d_q, d_k, d_v;                       // from the sums to the gradients
+  // From P and dS to what is rounded, in the two passes. With folded statistics the first and last go into the
+  // exponent, so they are logarithms, and the second leaves out the first.
+  float weight, key_d_score, query_d_score;
+  float d_q, d_k, d_v;  // from the sums to the gradients
 };
 
 struct Fp8Scales {

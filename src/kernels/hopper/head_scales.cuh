@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/hopper/arguments.hpp"
-#include "kernels/tile/warp.cuh"
+#include "kernels/tile/math.cuh"
 
 namespace swath::hopper {
 
@@ -41,12 +41,16 @@ class HeadScaling {
     for (i32 head = first; head < end; ++head) {
       const float most = bound(head), fitted = most == 0 ? 0 : kTop / most;
       const float share = most * scale_at(given.q, batch, head) / top_term;
+      const float weight = d_out_scale(head) / top_d_out * kTop;
       given.table[index + head - first] = {
           .logit = given.logit(scores.scale, kOp.scales_first, batch, head),
           .d_weight = d_weight(head),
-          .weight = d_out_scale(head) / top_d_out * kTop,
-          .key_d_score = fitted * share * (kTiling.folds_statistics ? d_weight(head) : 1.0f),
-          .query_d_score = fitted,
+          .weight = kTiling.folds_statistics ? tile::fast_log2(weight) : weight,
+          .key_d_score = fitted * share *
+                         (!kTiling.folds_statistics ? 1.0f
+                          : weight < kSmallest      ? 0.0f
+                                                    : d_weight(head) / weight),
+          .query_d_score = kTiling.folds_statistics ? tile::fast_log2(fitted * d_weight(head)) : fitted,
           .d_q = scores.scale * given.of_keys(given.k, batch, head) * (most / kTop),
           .d_k = scores.scale * (top_term / kTop),
           .d_v = scores.keep_scale * (top_d_out / kTop)};

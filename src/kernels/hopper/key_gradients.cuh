@@ -1,4 +1,4 @@
-// dK and dV in FP8, for head sizes up to 128. Two workers own 64 keys each, and run freely.
+// dK and dV in FP8, for head sizes up to 128. Two workers own 64 keys each, and take turns at the tensor cores.
 //
 // A step issues the gradients of the step before together with its own scores.
 #pragma once
@@ -45,11 +45,12 @@ class KeyGradients {
 
  private:
   SWATH_INLINE KeyGradients(const Arguments& args, Shared& shared, i32 half)
-      : args_(args), shared_(shared), pipe_(shared.pipe), half_(half) {}
+      : args_(args), shared_(shared), pipe_(shared.pipe), half_(half), turns_(half) {}
 
   SWATH_INLINE void work() {
+    turns_.open();
     for_each_sum([](auto& keeper, auto&, i32) { keeper.init(); });
-    for (u32 flags; (flags = next_flags()) != StepNote::kEnd; ++item_) {
+    for (; has_item(); ++item_) {
       limits_ = pipe_.item(item_).limits(half_);
       rules_.start(args_.scores, pipe_.item(item_).rows(half_));
       pipe_.key_ring.wait(item_);
@@ -58,23 +59,25 @@ class KeyGradients {
       d_k_.clear();
       d_v_.clear();
       SWATH_NO_UNROLL
-      while ((flags & StepNote::kLastOfItem) == 0) {
-        flags = next_flags();
-        issue_gradients();
-        take_step<false>();
+      while (!is_last_) {
+        SWATH_NO_UNROLL
+        do {
+          take_step<false>();
+        } while (!is_last_ && !shared_.d_k[0].is_due(step_ - 1 - first_step));
         const u32 summed = step_ - 1 - first_step;
         for_each_sum([&](auto& keeper, auto& sum, i32 column) { keeper.relieve(sum, summed, args_.carried, column); });
       }
       pipe_.key_ring.release(item_);
+      pipe_.wait_for_summands(step_ - 1);
       issue_gradients();
       finish_gradients<0>();
       finish_item(step_ - first_step);
     }
   }
 
-  SWATH_INLINE u32 next_flags() {
+  SWATH_INLINE bool has_item() {
     pipe_.await(step_);
-    return uniform(pipe_.step(step_).flags);
+    return uniform(pipe_.step(step_).flags) != StepNote::kEnd;
   }
 
   template <class Visit>
@@ -83,13 +86,18 @@ class KeyGradients {
     visit(shared_.d_v[half_], d_v_, half_ * (kKeyWidth + kValueWidth) + kKeyWidth);
   }
 
-  // Both are about the step before.
+  // Both are about the step before. One group of products takes less waiting than two.
   SWATH_INLINE void issue_gradients() {
-    pipe_.wait_for_summands(step_ - 1);
+    const auto d_out = columns_of(pipe_.summed_d_out(shared_.tiles, step_ - 1));
+    const auto q = columns_of(pipe_.summed_q(shared_.tiles, step_ - 1));
     d_k_.pin();
     d_s_.pin();
-    accumulate(d_v_, p_, columns_of(pipe_.summed_d_out(shared_.tiles, step_ - 1)));
-    accumulate(d_k_, d_s_, columns_of(pipe_.summed_q(shared_.tiles, step_ - 1)));
+    d_v_.pin();
+    p_.pin();
+    begin_products();
+    multiply<kUnitRows, true>(d_v_, p_, d_out, d_out);
+    multiply<kUnitRows, true>(d_k_, d_s_, q, q);
+    commit_products();
   }
   template <i32 kPending>
   SWATH_INLINE void finish_gradients() {
@@ -106,23 +114,31 @@ class KeyGradients {
         FoldedRecord::subtract(products, which, shared_.selectors, tiles.records[slot]);
       commit_products();
     };
-    // Read afresh, or the descriptors of a single stage of K and V are hoisted into registers that are scarce.
-    const i32 first_key = uniform(thread_index() >> 7) * kUnitRows;
+    const i32 first_key = half_ * kUnitRows;
     Scores weights, d_scores;
+    if (!kFirst && !arrived_) {
+      pipe_.wait_for_summands(step_ - 1);
+      pipe_.await(step_);
+    }
+    const Block block{pipe_.item(item_), pipe_.step(step_), tiles.records[slot], half_};
+    rules_.set_head(args_.scores, block.step.head, pipe_.scales[slot]);
+    turns_.take();
+    if constexpr (!kFirst) issue_gradients();
     begin_products();
     multiply<kOp.input_dtype(), kOp.head_dim>(weights, rows_of(tiles.k[key_slot], first_key), rows_of(tiles.q[slot]));
     commit(weights, FoldedRecord::kLse);
     if constexpr (!kFirst) finish_gradients<1>();  // which frees the registers for the next product
+
     begin_products();
     multiply<kOp.input_dtype(), kOp.v_dim>(d_scores, rows_of(tiles.v[key_slot], first_key),
                                            rows_of<kOp.d_out_dtype>(tiles.d_out[slot]));
     commit(d_scores, FoldedRecord::kDelta);
-
-    const Block block{pipe_.item(item_), pipe_.step(step_), tiles.records[slot], half_};
-    rules_.set_head(args_.scores, block.step.head);
+    turns_.pass();
+    arrived_ = pipe_.transposed_ring.is_full(step_) & pipe_.has_arrived(step_ + 1);
 
     const auto terms = rules_.terms(args_.scores, block.step.query());
     block.differentiate(args_.scores, rules_, terms, limits_, weights, d_scores, [] {});
+    is_last_ = any_lane(block.step.has(StepNote::kLastOfItem));
     pipe_.template release_first<true>(step_++);
     block.fit_weights(rules_, weights);
     p_.narrow(weights);
@@ -143,7 +159,11 @@ class KeyGradients {
   Shared& shared_;
   Pipeline& pipe_;
   i32 half_;
+  Turns turns_;
   u32 item_ = 0, step_ = 0;
+
+  bool is_last_;
+  bool arrived_;  // what the next step needs is known to be there
   typename Block::Rules rules_;
   RowLimits limits_;
   Operand<kOp.d_score_dtype(), kUnitRows> p_, d_s_;

@@ -80,49 +80,60 @@ struct KeyBlock {
     }
   }
 
-  SWATH_INLINE void to_probabilities(const ScoreArguments& args, const Rules& rules, Scores& logits) const {
+  // In FP8, these also fit their results to the format.
+  static SWATH_INLINE float probability(const ScoreArguments& args, const Rules& rules, float logit,
+                                        const RowRecord& column, float row_term = 0) {
     const float factor = rules.exponent_factor(args, 0);
-    SWATH_UNROLL
-    for (i32 i = 0; i < Scores::kCount; ++i) {
-      logits[i] = kFolds ? fast_exp2(logits[i] * factor) : Plain::probability(factor, logits[i], record(i));
-    }
+    if constexpr (!kFolds) return Plain::probability(factor, logit, column);
+    if constexpr (kOp.is_fp8()) return fast_exp2(fmaf(logit, factor, rules.scales(0).weight));
+    return fast_exp2(kOp.slopes_one_way ? fmaf(logit, factor, row_term * factor) : logit * factor);
   }
-  // In FP8, this and the next also fit their results to the format.
-  SWATH_INLINE void centre(const ScoreArguments& args, const Rules& rules, const typename Rules::Terms& terms,
-                           Scores& d_weights) const {
-    terms.drop(d_weights);
-    SWATH_UNROLL
-    for (i32 i = 0; i < Scores::kCount; ++i) {
-      if constexpr (!kFolds) d_weights[i] = Plain::centred(rules.d_weight_scale(args, 0), d_weights[i], record(i));
-      if constexpr (kOp.is_fp8()) d_weights[i] *= rules.scales(0).key_d_score;
-    }
+  static SWATH_INLINE float centred(const ScoreArguments& args, const Rules& rules, float d_weight,
+                                    const RowRecord& column) {
+    if constexpr (!kFolds) d_weight = Plain::centred(rules.d_weight_scale(args, 0), d_weight, column);
+    return kOp.is_fp8() ? d_weight * rules.scales(0).key_d_score : d_weight;
   }
   static SWATH_INLINE void fit_weights(const Rules& rules, Scores& weights) {
-    if constexpr (kOp.is_fp8()) weights.scale_rows({rules.scales(0).weight, rules.scales(0).weight});
+    if constexpr (kOp.is_fp8() && !kFolds) weights.scale_rows({rules.scales(0).weight, rules.scales(0).weight});
   }
 
   // From the two products in flight to P after dropout, and dS. `between` comes before the wait for the second.
   template <class Between>
   SWATH_INLINE void differentiate(const ScoreArguments& args, const Rules& rules, const typename Rules::Terms& terms,
                                   const RowLimits& limits, Scores& weights, Scores& d_scores, Between between) const {
-    const auto centre_when_done = [&] {
-      wait_products<0>(d_scores);
-      centre(args, rules, terms, d_scores);
+    // A soft cap needs both at once, as there are no registers to keep its slopes in.
+    constexpr bool kCapped = kOp.has(kSoftcap);
+    // Where registers allow, one load brings both of a column's statistics.
+    constexpr bool kHolds = !kFolds && kOp.key_width() + kOp.value_width() == 128 && !kOp.has(kSoftcap | kBias | kMask);
+    uint2 held[Scores::kCount / 2] = {};
+    const auto column = [&](i32 i) {
+      return kHolds ? RowRecord{held[i / 4 * 2 + i % 2].x, held[i / 4 * 2 + i % 2].y} : record(i);
     };
+    const auto centre = [&](i32 i) { return centred(args, rules, terms.dropped(i, d_scores[i]), column(i)); };
     wait_products<1>(weights);
-    if constexpr (kOp.has(kSoftcap)) centre_when_done();  // early, as there are no registers to keep the slopes in
-    rules.apply(args, terms, weights, [&](i32 i, float slope) { d_scores[i] *= slope; });
+    if constexpr (kCapped) wait_products<0>(d_scores);
+    const float2 row_terms = rules.template apply<kFolds>(args, terms, weights,
+                                                          [&](i32 i, float slope) { d_scores[i] = centre(i) * slope; });
     hide_edges(limits, weights);
-    to_probabilities(args, rules, weights);
+    SWATH_UNROLL
+    for (i32 i = 0; i < Scores::kCount; ++i) {
+      if (kHolds && side_of(i) == 0) held[i / 4 * 2 + i % 2] = *reinterpret_cast<const uint2*>(&record(i));
+      weights[i] = probability(args, rules, weights[i], column(i), side_of(i) == 0 ? row_terms.x : row_terms.y);
+    }
     weights.pin();
     between();
-    if constexpr (!kOp.has(kSoftcap)) centre_when_done();
+    if constexpr (!kCapped) wait_products<0>(d_scores);
     SWATH_UNROLL
-    for (i32 i = 0; i < Scores::kCount; ++i) d_scores[i] *= weights[i];
-    terms.drop(weights);
+    for (i32 i = 0; i < Scores::kCount; ++i) {
+      if constexpr (kFolds && kOp.is_fp8()) {
+        d_scores[i] = centred(args, rules, d_scores[i] * weights[i], {});  // so that both wait for the exponential
+      } else {
+        d_scores[i] = (kCapped ? d_scores[i] : centre(i)) * weights[i];
+      }
+      weights[i] = terms.dropped(i, weights[i]);
+    }
   }
 
- private:
   SWATH_INLINE const RowRecord& record(i32 element) const {
     return records[2 * (threadIdx.x & 3) + column_of(element)];
   }

@@ -34,6 +34,7 @@ struct KeyPipeline {
     RowRecord records[kStages][kUnitRows];
   };
 
+  HeadScales scales[kStages];  // in FP8
   ItemNote item_notes[kItemNotes];
   StepNote step_notes[kStepNotes];
   Item drawn;
@@ -110,6 +111,7 @@ struct KeyPipeline {
   // The loading warp's whole job.
   SWATH_INLINE void load(const Arguments& args, Tiles& tiles) {
     wait_for_previous_kernel();
+    let_next_kernel_start();
     Queue queue(args.work, drawn);
     u32 steps = 0;
     for (u32 use = 0; queue.next();) {
@@ -138,13 +140,15 @@ struct KeyPipeline {
   static constexpr i32 kDrawLead = 2;
 
   SWATH_INLINE void transpose(Tiles& tiles, u32 warp) {
+    const Transposer transposer(warp);
     for (u32 use = 0;; ++use) {
       await(use);
       if (uniform(step(use).flags) == StepNote::kEnd) return;
       Barrier& filled = transposed_ring.acquire(use);
       Transposed& target = transposed[transposed_ring.slot(use)];
-      target.q.fill(tiles.q[query_ring.slot(use)], warp);
-      target.d_out.fill(tiles.d_out[query_ring.slot(use)], warp);
+      transposer.copy(tiles.q[query_ring.slot(use)], target.q);
+      transposer.copy(tiles.d_out[query_ring.slot(use)], target.d_out);
+      publish_shared();
       filled.arrive();
       query_ring.release(use);
     }
@@ -194,7 +198,10 @@ struct KeyPipeline {
     Barrier& loaded = query_ring.acquire(use);
     post(use, {flags, head, query + static_cast<i32>(rows) - 1, first_row});
     if (elected()) {
-      loaded.expect(sizeof(tiles.q[0]) + (kJoint ? kOutBytes : 0) + sizeof(tiles.records[0]));
+      loaded.expect(sizeof(tiles.q[0]) + (kJoint ? kOutBytes : 0) + sizeof(tiles.records[0]) +
+                    (kOp.is_fp8() ? sizeof(HeadScales) : 0));
+      if constexpr (kOp.is_fp8())
+        load_bulk(&scales[slot], &args.scores.fp8.of(note.batch, head), sizeof(HeadScales), loaded);
       load_tile(tiles.q[slot], &args.q, moved(note.q), loaded);
       if constexpr (kJoint) load_tile(tiles.d_out[slot], &args.d_out, moved(note.d_out), loaded);
       RowRecord* records = tiles.records[slot];

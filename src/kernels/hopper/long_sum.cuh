@@ -23,9 +23,10 @@ class LongSum {
     for_each_chunk([](i32, uint4& chunk) { chunk = {}; });
   }
 
+  static SWATH_INLINE bool is_due(u32 steps) { return steps % kSteps == 0; }
   // For a sum of `steps` steps that goes on, with no product in flight. `first_column` is its place among the block's.
   SWATH_INLINE void relieve(Sum& sum, u32 steps, const Carried& carried, i32 first_column) {
-    if (steps % kSteps != 0) return;
+    if (!is_due(steps)) return;
     if (steps % kStepsToCarry == 0) {
       complete(sum, steps, carried, first_column);
       for_each_pair(carried, first_column, [&](i32 i, float* pair) { store_if(true, pair, {sum[i], sum[i + 1]}); });

@@ -13,6 +13,7 @@ class MergeParts {
 
   static SWATH_INLINE void run(const Parameters& args) {
     using namespace tile;
+    let_next_kernel_start();
     const Partials& partials = args.partials;
     const u32 index = blockIdx.x * (Parameters::kThreads / 32) + threadIdx.x / 32, lane = lane_index();
     if (index >= partials.rows) return;

@@ -282,8 +282,8 @@ class OrderedBackward {
   bool arrived_ = false;                  // the step's loads are known to be there
   typename Block::Rules rules_;
   RowLimits limits_;
-  Accumulator<Pipeline::kKeyWidth> d_k_;
-  Accumulator<Pipeline::kValueWidth> d_v_;
+  Accumulator<Operation::summed(kOp.head_dim)> d_k_;
+  Accumulator<Operation::summed(kOp.v_dim)> d_v_;
 };
 
 }  // namespace swath::hopper

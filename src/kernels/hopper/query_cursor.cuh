@@ -50,7 +50,7 @@ class QueryCursor {
   SWATH_INLINE bool has_tile() const { return tile != end_; }
   SWATH_INLINE bool at_last_tile() const { return tile + 1 == end_; }
 
-  SWATH_INLINE const UnitNote& note(u32 of_item) const { return pipe_.notes[of_item % Pipeline::kNotes][worker_]; }
+  SWATH_INLINE const UnitNote& note(u32 of_item) const { return pipe_.note(of_item, worker_); }
   SWATH_INLINE auto& query() const { return pipe_.q[worker_][unit_ % kTiling.query_stages]; }
   SWATH_INLINE void release_query() const { pipe_.query_rings[worker_].release(unit_); }
 

@@ -46,6 +46,7 @@ struct QueryPipeline {
   SWATH_INLINE void run(const Arguments& args, Work work) {
     static_assert(sizeof(QueryPipeline) <= kSharedBytes);
     const i32 warp = warp_index(), role = warp - kWorkers * kWarpsPerGroup;
+    let_next_kernel_start();
     if (role == 0 && elected()) {
       prefetch_maps(&args.k);
       key_ring.init(1, kWorkers * kWarpgroupThreads + (kTransposes ? 64 : 0));
@@ -77,6 +78,7 @@ struct QueryPipeline {
     }
   }
 
+  SWATH_INLINE const UnitNote& note(u32 item, i32 worker) const { return notes[item % kNotes][worker]; }
   SWATH_INLINE auto& values(u32 use) { return v[use % (sizeof v / sizeof v[0])]; }
   SWATH_INLINE const auto& summands(u32 use) {
     if constexpr (kTransposes) {
@@ -92,8 +94,8 @@ struct QueryPipeline {
 
   // Keeps only as far ahead of the loads as it must: what it has drawn, no other block can take.
   SWATH_INLINE void deal(const Arguments& args) {
-    if constexpr (kLoadsGradient) wait_for_previous_kernel();
-    WorkQueue<false> queue(args.work, dealt);
+    // All that dQ needs is ready before the kernel for dK and dV lets it start, so it fills the end of that one.
+    WorkQueue<false, !kLoadsGradient> queue(args.work, dealt);
     u32 use = 0, first_worker = 0;
     for (; queue.next(); ++use) {
       u32 units;
@@ -109,6 +111,7 @@ struct QueryPipeline {
     Barrier& noted = note_ring.acquire(use);
     if (lane_index() < kWorkers) notes[use % kNotes][lane_index()].item_tiles = 0;
     noted.arrive();
+    if constexpr (kLoadsGradient) wait_for_previous_kernel();  // on behalf of the next, which waits for this one alone
   }
 
   // For one thread, or for a whole warp.
@@ -132,13 +135,15 @@ struct QueryPipeline {
 
   // The job of one of two warps.
   SWATH_INLINE void transpose(u32 warp) {
+    const Transposer transposer(warp);
     u32 tile = 0;
     for_each_item([&](const UnitNote* units) {
       SWATH_NO_UNROLL
       for (i32 left = uniform(units[0].item_tiles); left > 0; --left, ++tile) {
         key_ring.wait(tile);
         Barrier& filled = value_ring.acquire(tile);
-        transposed[value_ring.slot(tile)].fill(to_be_summed(tile), warp);
+        transposer.copy(to_be_summed(tile), transposed[value_ring.slot(tile)]);
+        publish_shared();
         filled.arrive();
         key_ring.release(tile);
       }

@@ -58,12 +58,25 @@ struct FoldedRecord {
   template <i32 kQueries>
   static SWATH_INLINE void subtract(Accumulator<kQueries>& products, Statistic which, const Selectors& selectors,
                                     const RowRecord* tile) {
-    constexpr u64 kRowGroupsOf128Bytes = u64{8} << 32;
-    wgmma<DType::bfloat16, true, false, false>(products, shared_address(selectors.words[which]) >> 4,
-                                               kRowGroupsOf128Bytes | shared_address(tile) >> 4);
+    wgmma<DType::bfloat16, true, false, false>(products, shared_address(selectors.words[which]) >> 4, operand(tile));
+  }
+
+  // The same where the rows are queries.
+  template <i32 kKeys>
+  static SWATH_INLINE void subtract_by_row(Accumulator<kKeys>& products, Statistic which, const Selectors& selectors,
+                                           const RowRecord* tile) {
+    wgmma<DType::bfloat16, true, false, false>(products, operand(tile), shared_address(selectors.words[which]) >> 4);
+  }
+  static SWATH_INLINE float total(const RowRecord& row, Statistic which) {
+    const float2 leading = unpack<DType::bfloat16>(row.words[2 * which]);
+    return leading.x + (leading.y + unpack<DType::bfloat16>(row.words[2 * which + 1]).x);
   }
 
  private:
+  static SWATH_INLINE u64 operand(const RowRecord* tile) {
+    constexpr u64 kRowGroupsOf128Bytes = u64{8} << 32;
+    return kRowGroupsOf128Bytes | shared_address(tile) >> 4;
+  }
   static SWATH_INLINE void split(float value, u32* words) {
     const auto take = [&] {
       const u32 term = pack<DType::bfloat16>(value, 0);
@@ -100,12 +113,13 @@ class RecordMaker {
     return FoldedRecord::make(lse(), written(delta(total)), inverse_scale);
   }
 
- private:
+  // For the gradient of sinks.
   SWATH_INLINE float written(float delta) const {
     store_if(delta_ != nullptr, delta_, delta);
     return delta;
   }
 
+ private:
   float lse_ = -kInfinity, d_lse_ = 0;
   float* delta_ = nullptr;
   Range keys_;

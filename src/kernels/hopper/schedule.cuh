@@ -19,29 +19,36 @@ class Schedule {
     if (thread == 0) list.counter->drawn = 0;
     if (list.table == nullptr) return;
 
-    // Each holds a count of sequences in its upper half and of tickets in its lower, so one atomic claims both.
-    __shared__ u64 totals[kClasses], starts[kClasses];
-    if (thread < kClasses) totals[thread] = 0;
+    __shared__ u32 places[kClasses], of_warps[kWarps];
+    if (thread < kClasses) places[thread] = 0;
     __syncthreads();
-    for_each_sequence(args, list, [&](const Sequence& sequence) { claim(totals, sequence); });
+    const auto claim = [&](const Sequence& sequence) { return atomicAdd(&places[class_of(sequence)], 1); };
+    for_each_sequence(args, list, claim);
     __syncthreads();
-    if (thread < 32) {
-      const u64 all = start_classes(totals, starts);
-      if (thread == 0) list.counter->sequences = all >> 32;
-    }
+    u32 count = 0;
+    const u32 place = total_before(thread < kClasses ? places[thread] : 0, count, of_warps);
+    if (thread < kClasses) places[thread] = place;
+    if (thread == 0) list.counter->sequences = count;
     __syncthreads();
     for_each_sequence(args, list, [&](Sequence sequence) {
-      const u64 claimed = claim(starts, sequence);
-      sequence.first_ticket = static_cast<u32>(claimed);
-      sequence.end_ticket += sequence.first_ticket;
-      list.table[claimed >> 32] = sequence;
+      sequence.order = list.grain.order(args.band.over(sequence.queries, sequence.keys), list.heads);
+      list.table[claim(sequence)] = sequence;
     });
+    __syncthreads();
+    u32 tickets = 0;
+    for (u32 index = thread; index - thread < count; index += Parameters::kThreads) {
+      const u32 own = index < count ? Order(list.table[index].order).tickets(list.heads) : 0;
+      const u32 first = total_before(own, tickets, of_warps);
+      if (index >= count) continue;
+      list.table[index].first_ticket = first;
+      list.table[index].end_ticket = first + own;
+    }
   }
 
  private:
-  static constexpr i32 kClasses = 128, kClassesPerLane = kClasses / 32;
+  static constexpr i32 kClasses = 128, kWarps = Parameters::kThreads / 32;
 
-  // Leaves out those with nothing to compute.
+  // Leaves out the empty and the invalid.
   template <class Visit>
   static SWATH_INLINE void for_each_sequence(const Parameters& args, const WorkList& list, Visit visit) {
     i32 query_reach = 0, key_reach = 0;
@@ -49,17 +56,15 @@ class Schedule {
       const i32 batch = first + threadIdx.x;
       Span queries{}, keys{};
       if (batch < list.batch) {
-        queries = args.queries.span(batch);
-        keys = args.keys.span(batch);
+        queries = list.queries.span(batch);
+        keys = list.keys.span(batch);
       }
       if (args.needs_order) {
-        if (args.queries.starts) queries.valid &= follows_earlier(queries, query_reach);
-        if (args.keys.starts) keys.valid &= follows_earlier(keys, key_reach);
+        if (list.queries.starts) queries.valid &= follows_earlier(queries, query_reach);
+        if (list.keys.starts) keys.valid &= follows_earlier(keys, key_reach);
       }
-      const Order order = list.grain.order(args.band.over(queries.length, keys.length), list.heads);
-      if (!queries.valid || !keys.valid || order.tiles == 0) continue;
-      visit(
-          Sequence{batch, queries.start, queries.length, keys.start, keys.length, 0, order.tickets(list.heads), order});
+      if (queries.valid && keys.valid && queries.length + keys.length > 0)
+        visit(Sequence{batch, queries.start, queries.length, keys.start, keys.length});
     }
   }
 
@@ -68,28 +73,26 @@ class Schedule {
     return span.start >= tile::greatest_before<Parameters::kThreads>(span.valid ? span.start + span.slot : 0, reach);
   }
 
-  static SWATH_INLINE u64 claim(u64* classes, const Sequence& sequence) {
+  static SWATH_INLINE i32 class_of(const Sequence& sequence) {
     const auto length = static_cast<float>(sequence.queries + sequence.keys);
-    const i32 quarter_octaves = (__float_as_int(length) - __float_as_int(1.0f)) >> 21;
-    return atomicAdd(&classes[kClasses - 1 - quarter_octaves], u64{1} << 32 | sequence.end_ticket);
+    return kClasses - 1 - ((__float_as_int(length) - __float_as_int(1.0f)) >> 21);
   }
 
-  // An exclusive scan by one warp. Returns the total.
-  static SWATH_INLINE u64 start_classes(const u64* totals, u64* starts) {
-    const i32 lane = threadIdx.x, first = lane * kClassesPerLane;
-    u64 own = 0;
-    for (i32 i = 0; i < kClassesPerLane; ++i) own += totals[first + i];
-    u64 through = own;
-    for (i32 distance = 1; distance < 32; distance *= 2) {
-      const u64 before = __shfl_up_sync(tile::kAllLanes, through, distance);
+  // For the whole block: `carried` plus the lower threads' values. `carried` then takes in them all.
+  static SWATH_INLINE u32 total_before(u32 value, u32& carried, u32* of_warps) {
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    u32 through = value;
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+      const u32 before = __shfl_up_sync(tile::kAllLanes, through, distance);
       if (lane >= distance) through += before;
     }
-    u64 start = through - own;
-    for (i32 i = 0; i < kClassesPerLane; ++i) {
-      starts[first + i] = start;
-      start += totals[first + i];
-    }
-    return __shfl_sync(tile::kAllLanes, through, 31);
+    if (lane == 31) of_warps[warp] = through;
+    __syncthreads();
+    const u32 of_warp = of_warps[lane];
+    const u32 before = carried + __reduce_add_sync(tile::kAllLanes, lane < warp ? of_warp : 0) + through - value;
+    carried += __reduce_add_sync(tile::kAllLanes, of_warp);
+    __syncthreads();
+    return before;
   }
 };
 

@@ -33,6 +33,8 @@ class ScoreRules {
   using Scores = Accumulator<kColumns>;
   using BiasElement = Choice<kOp.bias_dtype == DType::float32, u32, unsigned short>;
   static constexpr i32 kCount = Scores::kCount;
+  // Where registers allow, dropout keeps its columns' words, which spares packing its decisions into bits.
+  static constexpr bool kKeepsWords = kOp.key_width() + kOp.value_width() == 128 && !kOp.has(kBias | kMask);
   static constexpr bool kPairsBias = kOp.has(kBias) && !kOp.has(kMask) && kOp.bias_dtype != DType::float32;
 
  public:
@@ -42,10 +44,11 @@ class ScoreRules {
     float addend[kOp.has(kBias | kMask) && !kPairsBias ? kCount : 1];  // the bias, or -inf where the mask hides
     u32 bias_pairs[kPairsBias ? kCount / 2 : 1];                       // the same in half the registers
     u32 kept[ceil_div(kCount, 32)];
+    u32 row_words[2], column_words[kCount / 2], threshold;
 
     SWATH_INLINE void set_bias(i32 i, u32 bits) {
       if constexpr (kPairsBias) {
-        bias_pairs[i / 2] = i % 2 == 0 ? bits & 0xffff : bias_pairs[i / 2] | bits << 16;
+        bias_pairs[i / 2] = i % 2 == 0 ? bits : pick_bytes(bias_pairs[i / 2], bits, 0x5410);
       } else {
         addend[i] = kOp.bias_dtype == DType::float32 ? __uint_as_float(bits) : unpack<kOp.dtype>(bits).x;
       }
@@ -56,11 +59,15 @@ class ScoreRules {
       return i % 2 == 0 ? pair.x : pair.y;
     }
 
+    SWATH_INLINE bool keeps(i32 i) const {
+      return Dropout::keeps(row_words[side_of(i)], column_words[i / 4 * 2 + i % 2], threshold);
+    }
+    SWATH_INLINE float dropped(i32 i, float value) const {
+      return !kOp.has(kDropout) || (kKeepsWords ? keeps(i) : (kept[i / 32] >> i % 32 & 1) != 0) ? value : 0.0f;
+    }
     SWATH_INLINE void drop(Scores& values) const {
-      if constexpr (kOp.has(kDropout)) {
-        SWATH_UNROLL
-        for (i32 i = 0; i < kCount; ++i) values[i] = (kept[i / 32] >> i % 32 & 1) != 0 ? values[i] : 0.0f;
-      }
+      SWATH_UNROLL
+      for (i32 i = 0; i < kCount; ++i) values[i] = dropped(i, values[i]);
     }
   };
 
@@ -74,8 +81,9 @@ class ScoreRules {
     if constexpr (!kKeyRows) read_heads(args);
   }
   // Rows that are keys meet one head after another.
-  SWATH_INLINE void set_head(const ScoreArguments& args, i32 head) {
+  SWATH_INLINE void set_head(const ScoreArguments& args, i32 head, const HeadScales& scales = {}) {
     rows_.head[0] = rows_.head[1] = head;
+    scales_[0] = scales;
     read_heads(args);
   }
 
@@ -84,6 +92,9 @@ class ScoreRules {
   // What a score, as the softmax gets it, is multiplied by to give base-2 units.
   SWATH_INLINE float exponent_factor(const ScoreArguments& args, i32 side) const {
     return kOp.scales_first ? kLog2E : scale(args, side) * kLog2E;
+  }
+  SWATH_INLINE float2 exponent_factors(const ScoreArguments& args) const {
+    return {exponent_factor(args, 0), exponent_factor(args, 1)};
   }
   // From the product of dO and V to the gradient of a probability that dropout has kept.
   SWATH_INLINE float d_weight_scale(const ScoreArguments& args, i32 side) const {
@@ -112,7 +123,7 @@ class ScoreRules {
       if (!kStaged || !staged_.is_on_its_way()) {
         read<BiasElement>(args.bias, first_column, keep);
       } else if constexpr (kStaged) {
-        staged_.take(buffer, keep);
+        staged_.take(buffer, terms.bias_pairs);
       }
     }
     if constexpr (kOp.has(kMask)) {
@@ -125,8 +136,11 @@ class ScoreRules {
   }
 
   // From q.k to logits. `on_slope(i, slope)` gets the soft cap's derivative.
-  template <class OnSlope>
-  SWATH_INLINE void apply(const ScoreArguments& args, const Terms& terms, Scores& scores, OnSlope on_slope) const {
+  // With kByRows it may leave out a term for each row, which it returns.
+  template <bool kByRows = false, class OnSlope>
+  SWATH_INLINE float2 apply(const ScoreArguments& args, const Terms& terms, Scores& scores, OnSlope on_slope) const {
+    constexpr bool kSplits = kByRows && kOp.slopes_one_way;
+    constexpr float kSign = kKeyRows ? 1 : -1;  // from ahead to a distance
     float ahead[2];
     SWATH_UNROLL
     for (i32 side = 0; side < 2; ++side) {
@@ -142,12 +156,16 @@ class ScoreRules {
         on_slope(i, capped.slope);
       }
       if constexpr (kOp.has(kBias)) logit += terms.bias(i);
-      if constexpr (kOp.has(kAlibi)) {
+      if constexpr (kSplits) {
+        logit = with_alibi(logit, slopes_[side_of(i)], kSign * static_cast<float>(column_of(i)));
+      } else if constexpr (kOp.has(kAlibi)) {
         logit = with_alibi(logit, slopes_[side_of(i)], fabsf(ahead[side_of(i)] + static_cast<float>(column_of(i))));
       }
       if constexpr (kOp.has(kMask)) logit = terms.addend[i] == -kInfinity ? -kInfinity : logit;
       scores[i] = logit;
     }
+    if constexpr (!kSplits) return {};
+    return {with_alibi(0.0f, slopes_[0], kSign * ahead[0]), with_alibi(0.0f, slopes_[1], kSign * ahead[1])};
   }
 
  private:
@@ -161,16 +179,18 @@ class ScoreRules {
   // Each lane hashes one column in 32, and the warp shares them.
   SWATH_INLINE void draw(u32 threshold, Terms& terms) const {
     const i32 lane = lane_index(), own_column = thread_column();
+    terms.threshold = threshold;
     u32 lane_word = 0;
     SWATH_UNROLL
     for (i32 i = 0; i < kCount; ++i) {
       if (side_of(i) != 0) continue;
       if (column_of(i) % 32 == 0) lane_word = word(kKeyRows, 0, terms.first_column + column_of(i) + lane);
-      const u32 column_word = __shfl_sync(kAllLanes, lane_word, column_of(i) % 32 + own_column);
+      terms.column_words[i / 4 * 2 + i % 2] = __shfl_sync(kAllLanes, lane_word, column_of(i) % 32 + own_column);
       SWATH_UNROLL
       for (i32 side = 0; side < 2; ++side) {
         const i32 element = i + 2 * side;
-        if (Dropout::keeps(row_words_[side], column_word, threshold)) terms.kept[element / 32] |= 1U << element % 32;
+        terms.row_words[side] = row_words_[side];
+        if (!kKeepsWords && terms.keeps(element)) terms.kept[element / 32] |= 1U << element % 32;
       }
     }
   }
@@ -181,7 +201,7 @@ class ScoreRules {
 
   SWATH_INLINE void read_heads(const ScoreArguments& args) {
     SWATH_UNROLL
-    for (i32 side = 0; side < 2 && kOp.is_fp8(); ++side) {
+    for (i32 side = 0; side < 2 && kOp.is_fp8() && !kKeyRows; ++side) {
       if constexpr (kOp.d_out_dtype == DType::absent) {
         scales_[side].logit = logit_scale<kOp>(args, rows_.batch, rows_.head[side]);
       } else {

@@ -21,43 +21,36 @@ class StagedBias {
     const u32 thread = thread_index(), lane = thread & 31, warp = thread >> 5 & 3;
     const auto row_of = [&](u32 n) { return kKeyRows ? lane / 2 + 16 * n : warp * 16 + lane / 4 + n / 2 * 8; };
     const auto chunk_of = [&](u32 n) { return kKeyRows ? 2 * warp + lane % 2 : lane % 4 + n % 2 * 4; };
-    const unsigned short* sources[kPieces];
-    u32 address_bits = 0;
-    SWATH_UNROLL
-    for (u32 n = 0; n < kPieces; ++n) {
-      sources[n] = kKeyRows ? corners[0] - lane / 4 + lane % 2 * 8 + row_of(n) * bias.row_stride
-                            : corners[n / 2] + chunk_of(n) * 8;
-      address_bits |= static_cast<u32>(reinterpret_cast<u64>(sources[n]));
-    }
-    sent_ = !any_lane(!whole || bias.column_stride != 1 || address_bits % 16 != 0);
+    const unsigned short* first =
+        kKeyRows ? corners[0] - lane / 4 + lane % 2 * 8 + row_of(0) * bias.row_stride : corners[0] + chunk_of(0) * 8;
+    const i64 step = kKeyRows ? 16 * bias.row_stride : corners[1] - corners[0];
+    sent_ = !any_lane(!whole || bias.column_stride != 1 || (reinterpret_cast<u64>(first) | step * 2) % 16 != 0);
     if (!sent_) return;
     __syncwarp();
     SWATH_UNROLL
     for (u32 n = 0; n < kPieces; ++n) {
-      copy_chunk(address_of(buffer, row_of(n), chunk_of(n)), sources[n]);
+      copy_chunk(address_of(buffer, row_of(n), chunk_of(n)), first + (kKeyRows ? n * step : n / 2 * step + n % 2 * 32));
     }
+    commit_copies();
   }
 
   SWATH_INLINE bool is_on_its_way() const { return sent_; }
 
-  // Calls visit(i, bits), where the element is in the low bits.
-  template <class Visit>
-  SWATH_INLINE void take(const Buffer& buffer, Visit visit) {
+  // The elements come in pairs, in an accumulator's order.
+  SWATH_INLINE void take(const Buffer& buffer, u32 (&pairs)[16]) {
     sent_ = false;
     wait_for_copies();
     __syncwarp();
     const u32 thread = thread_index();
     SWATH_UNROLL
     for (i32 slice = 0; slice < 4; ++slice) {
-      u32 words[4];
+      u32* words = pairs + 4 * slice;
       if constexpr (kKeyRows) {
         const u32 row = 16 * slice + (thread >> 1 & 8) + (thread & 7), chunk = (thread >> 4 & 6) + (thread >> 3 & 1);
         load_transposed_matrices(words, address_of(buffer, row, chunk));
       } else {
         load_matrices(words, buffer.fragment_address(thread, 0, slice));
       }
-      SWATH_UNROLL
-      for (i32 i = 0; i < 8; ++i) visit(8 * slice + i, words[i / 2] >> i % 2 * 16);
     }
   }
 

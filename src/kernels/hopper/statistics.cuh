@@ -127,11 +127,14 @@ class Statistics {
       raise(args, sequence, rows.head, &Extremes::squared_d_out, squared);
       raise(args, sequence, rows.head, &Extremes::delta, maker.delta(true_total));
       if (sequence < 0) return;
-      args.plain_records[index] = maker.plain(true_total);
+
       if constexpr (kTiling.folds_statistics) {
+        maker.written(maker.delta(true_total));
         args.rows.records[index] =
             FoldedRecord::make(maker.lse(), maker.delta(total) / scales.of_keys(scales.v, sequence, rows.head),
                                1 / scales.logit(args.scores.scale, false, sequence, rows.head));
+      } else {
+        args.rows.records[index] = maker.plain(true_total);
       }
     } else {
       const float total = rows.dot(out, d_out);

@@ -35,6 +35,7 @@ class SweepBackward {
     constexpr i32 kLaunched = launched_registers(kSweepSpan + 1), kWorkerRegisters = 144;
     Shared& shared = block_shared<Shared>();
     const i32 warp = warp_index(), group = warp / kWarpsPerGroup;
+    let_next_kernel_start();
     shared.selectors.init(threadIdx.x);
     if (warp == 2 && elected()) {
       shared.pipe.init(args);
@@ -185,16 +186,23 @@ class SweepBackward {
       const i32 ahead = step + kRecordLead;
       const SweepStep note = next;
       next = coming;
-      if (step >= 0) shared.record_ring.wait(step);  // the note ahead was written before this step's records
-      if (ahead >= 0) coming = pipe.step(ahead).for_warp();
-      const bool is_coming = coming.flags != SweepStep::kEnd;
+      if (step >= 0 && note.flags == SweepStep::kEnd) return;
       RecordMaker<kOp> maker;
-      if (warp >= 2 && is_coming) fetch_statistics(args, pipe.item(coming.item()), coming, maker);
-      if (step >= 0) {
-        if (note.flags == SweepStep::kEnd) return;
-        make_query_gradient(args, shared, step, note);
-        retired = note.first_key_use + note.retired();
+      // The note ahead was written before this step's records, which the workers have waited for.
+      const auto look_ahead = [&] {
+        if (ahead >= 0) coming = pipe.step(ahead).for_warp();
+        if (warp >= 2 && coming.flags != SweepStep::kEnd)
+          fetch_statistics(args, pipe.item(coming.item()), coming, maker);
+      };
+      if (step >= 0) shared.d_score_ring.wait(step);
+      if (note.has(SweepStep::kOwn)) {
+        make_query_gradient(args, shared, step, note, look_ahead);
+      } else {
+        if (step >= 0) shared.d_score_ring.release(step);
+        look_ahead();
       }
+      if (step >= 0) retired = note.first_key_use + note.retired();
+      const bool is_coming = coming.flags != SweepStep::kEnd;
 
       if (warp == 0) {
         if (step >= -1) shared.record_ring.wait(step + 1);  // its O has been read
@@ -211,11 +219,11 @@ class SweepBackward {
     }
   }
 
-  static SWATH_INLINE void make_query_gradient(const Arguments& args, Shared& shared, u32 step, const SweepStep& note) {
+  template <class Meanwhile>
+  static SWATH_INLINE void make_query_gradient(const Arguments& args, Shared& shared, u32 step, const SweepStep& note,
+                                               Meanwhile meanwhile) {
     const SweepItem& item = shared.pipe.item(note.item());
     const u32 first_use = note.first_key_use;
-    shared.d_score_ring.wait(step);
-    if (!note.has(SweepStep::kOwn)) return shared.d_score_ring.release(step);
 
     // By ascending key tile, whichever worker has which.
     Accumulator<64> d_q;
@@ -228,6 +236,7 @@ class SweepBackward {
     add.template operator()<true>(first_use + 1);
     add.template operator()<true>(first_use + 2);
     commit_products();
+    meanwhile();
     const i32 query = note.tile * kUnitRows;
     const RowBlock target{args.d_q.at<unsigned short>(item.batch, note.head, item.query_start + query),
                           args.d_q.row_stride, item.segment.band.queries - query, kOp.head_dim};

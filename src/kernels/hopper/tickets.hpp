@@ -96,13 +96,23 @@ struct Grain {
   i32 multiprocessors;
   i32 key_rows;      // of the whole batch, if it is ragged
   bool heads_outer;  // in the walk of an item of keys
+  bool
+      brief;  // sequences are not sorted, but each gets the tickets of the longest; blocks of queries take them in turn
 
   constexpr u32 query_units(i32 queries) const { return ceil_div(queries, positions) * units_across; }
 
+  // So that each key is read once, as in decoding.
+  constexpr bool is_one_item(i32 queries) const {
+    return !by_keys && query_units(queries) <= static_cast<u32>(units_per_item);
+  }
+
+  constexpr u32 tiles_of(i32 queries, i32 keys) const {
+    const u32 covering = by_keys ? ceil_div(keys, positions) : ceil_div<u32>(query_units(queries), units_per_item);
+    return greater(covering, makes_all_gradients && queries + keys > 0 ? 1U : 0U);
+  }
+
   constexpr Order order(const SequenceBand& band, u32 heads) const {
-    const u32 covering =
-        by_keys ? ceil_div(band.keys, positions) : ceil_div<u32>(query_units(band.queries), units_per_item);
-    const u32 tiles = greater(covering, makes_all_gradients && band.queries + band.keys > 0 ? 1U : 0U);
+    const u32 tiles = tiles_of(band.queries, band.keys);
     const i64 blocks = i64{ceil_div(band.queries, kUnitRows)} * ceil_div(band.keys, kUnitRows) * group;
     if (blocks != 0 && blocks <= bundle_blocks && parts == 1) {
       return {tiles, tiles == 1 && blocks * bundle_heads <= bundle_blocks ? static_cast<u32>(bundle_heads) : 1, 0};

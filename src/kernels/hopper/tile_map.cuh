@@ -21,7 +21,7 @@ class TileMap {
       if (blockIdx.x >= args.work.counter->sequences) return;
       batch = args.work.table[blockIdx.x].batch;
     }
-    const Span queries = args.queries.span(batch), keys = args.keys.span(batch);
+    const Span queries = args.work.queries.span(batch), keys = args.work.keys.span(batch);
     const BandTiles<kKeys> map{args.band.over(queries.length, keys.length)};
     const i32 count = map.query_tiles();
     QueryTile* tiles = args.tables.query_tiles_at(batch, queries.start);
@@ -35,17 +35,13 @@ class TileMap {
         tiles[index] = {key_tiles, any, first + kUnitRows <= queries.length ? all : Range{}};
     }
     __syncthreads();
-    if (thread < 32) {
-      // The least of the later beginnings is the greatest of their negatives.
-      running_maximum(
-          count, [&](i32 n) { return -tiles[count - 1 - n].key_tiles.begin; },
-          [&](i32 n, i32 value) { tiles[count - 1 - n].key_tiles.begin = -value; });
-      __syncwarp();
-      running_maximum(
-          count, [&](i32 n) { return max(tiles[n].key_tiles.end, tiles[n].key_tiles.begin + 1); },
-          [&](i32 n, i32 value) { tiles[n].key_tiles.end = value; });
-    }
-    __syncthreads();
+    // The least of the later beginnings is the furthest from the end.
+    running_maximum(
+        count, [&](i32 n) { return map.key_tiles() - tiles[count - 1 - n].key_tiles.begin; },
+        [&](i32 n, i32 value) { tiles[count - 1 - n].key_tiles.begin = map.key_tiles() - value; });
+    running_maximum(
+        count, [&](i32 n) { return max(tiles[n].key_tiles.end, tiles[n].key_tiles.begin + 1); },
+        [&](i32 n, i32 value) { tiles[n].key_tiles.end = value; });
     for (i32 key_tile = thread; key_tile < map.key_tiles(); key_tile += Parameters::kThreads) {
       args.tables.visits_at(batch, keys.start)[key_tile] = {
           count_while(count, [&](i32 n) { return tiles[n].key_tiles.end <= key_tile; }),
@@ -58,13 +54,12 @@ class TileMap {
 
   template <class Read, class Write>
   static SWATH_INLINE void running_maximum(i32 count, Read read, Write write) {
-    i32 carried = -kMaxRows;
-    for (i32 base = 0; base < count; base += 32) {
-      const i32 n = base + tile::lane_index();
-      const i32 value = tile::greatest_so_far(n < count ? max(read(n), carried) : carried);
-      if (n < count) write(n, value);
-      carried = __shfl_sync(tile::kAllLanes, value, 31);
+    i32 carried = 0;
+    for (i32 n = threadIdx.x; n < round_up(count, Parameters::kThreads); n += Parameters::kThreads) {
+      const i32 own = n < count ? read(n) : 0, before = tile::greatest_before<Parameters::kThreads>(own, carried);
+      if (n < count) write(n, max(own, before));
     }
+    __syncthreads();
   }
 
   // By bisection: `holds` is true of a leading run.

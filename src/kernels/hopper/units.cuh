@@ -41,8 +41,12 @@ class Units {
   }
   static SWATH_INLINE ThreadRows rows_of_unit(const UnitNote& unit) {
     const Row a = row_of_unit(unit, 0), b = row_of_unit(unit, 1);
-    return {unit.batch,           {a.head, b.head}, {a.position, b.position},
-            {a.exists, b.exists}, unit.band.keys,   unit.band.offset};
+    return {unit.batch,
+            {a.head, 8 % kTiling.heads == 0 ? a.head : b.head},
+            {a.position, b.position},
+            {a.exists, b.exists},
+            unit.band.keys,
+            unit.band.offset};
   }
 
   // Straight from registers.

@@ -22,7 +22,8 @@ struct Operation {
   DType bias_dtype;
   bool scales_first;  // logits are formed before the softmax, instead of scaling inside the exponent
   bool keeps_max;
-  DType d_out_dtype;  // of the backward pass
+  DType d_out_dtype;    // of the backward pass
+  bool slopes_one_way;  // ALiBi meets no key past the diagonal, so it is a term for the row plus one for the column
 
   constexpr bool has(Features any) const { return (features & any) != 0; }
   constexpr bool is_fp8() const { return has(kFp8); }
@@ -39,15 +40,25 @@ struct Operation {
   }
   constexpr i32 key_width() const { return round_up(head_dim, 64); }
   constexpr i32 value_width() const { return round_up(v_dim, 64); }
+  // The columns of a sum that is this wide, where 96 saves a quarter of the work.
+  static constexpr i32 summed(i32 dim) { return dim > 64 && dim <= 96 ? 96 : round_up(dim, 64); }
   // The columns of a Tile that holds this many of an input's.
   constexpr i32 stored(i32 width) const { return is_fp8() ? round_up(width / 2, 64) : width; }
 };
 
-// Of the kernel for a bias's gradient. Each has 64 queries, and they share 64 keys.
-constexpr i32 bias_workers(const Operation& op) {
-  const i32 width = op.key_width() + op.value_width();
-  return width <= 128 ? 3 : width <= 256 ? 2 : 1;
-}
+// Of the kernel for a bias's gradient. Each worker has 64 queries, and they share some blocks of 64 keys. It runs at
+// the speed of L2, so the tile is as large as the registers allow.
+struct BiasTiling {
+  i32 workers, blocks;
+
+  constexpr explicit BiasTiling(const Operation& op) {
+    const i32 width = op.key_width() + op.value_width();
+    blocks = op.stages_bias() && op.features == kBias ? 3 : 1;
+    workers = width > 256 ? 1 : width > 128 || blocks > 1 ? 2 : 3;
+  }
+  constexpr i32 queries() const { return workers * kUnitRows; }
+  constexpr i32 keys() const { return blocks * kUnitRows; }
+};
 
 // Of the kernels that keep queries in place while keys stream past. A unit is 64 rows: some positions of `heads` heads.
 struct QueryTiling {
@@ -59,8 +70,9 @@ struct QueryTiling {
   bool lockstep;  // two workers walk the same tiles, taking turns; otherwise each skips what it cannot see
   bool chained;   // a unit's last product and its epilogue overlap the next unit's first step
 
-  bool overlaps;       // a tile's softmax runs under the previous tile's product with V, at the cost of registers
-  bool stages_output;  // through shared memory and TMA
+  bool overlaps;          // a tile's products run under its neighbours' arithmetic, at the cost of registers
+  bool stages_output;     // through shared memory and TMA
+  bool folds_statistics;  // for dQ, as in the KeyTiling beside it
 
   // A warp's 16 rows are whole positions, or else the warpgroup stores as one.
   constexpr i32 positions_per_store() const { return (16 % heads == 0 ? 16 : kUnitRows) / heads; }

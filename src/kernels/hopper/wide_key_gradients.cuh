@@ -146,7 +146,7 @@ class WideKeyGradients {
                        rows_of<kStreamed>(pick(shared_.tiles.q, shared_.tiles.d_out)[slot]));
       commit_products();
       if constexpr (!kFirst) finish_gradient<1>();
-      rules_.set_head(args, note.head);
+      rules_.set_head(args, note.head, pipe_.scales[slot]);
       const auto terms = rules_.terms(args, note.query());
       Barrier& handed = kMakesValues ? shared_.handed_ring.acquire(step_) : shared_.handed_ring.empty(step_);
       wait_products<0>(scores);
@@ -155,7 +155,9 @@ class WideKeyGradients {
         Scores slopes;
         rules_.apply(args, terms, scores, [&](i32 i, float slope) { slopes[i] = slope; });
         block.hide_edges(limits_, scores);
-        block.to_probabilities(args, rules_, scores);
+        SWATH_UNROLL
+        for (i32 i = 0; i < Scores::kCount; ++i)
+          scores[i] = Block::probability(args, rules_, scores[i], block.record(i));
         for_each_handed([&](i32 i, float4& slot) {
           const auto term = [&](i32 n) { return kOp.has(kSoftcap) ? scores[n] * slopes[n] : scores[n]; };
           slot = {term(i), term(i + 1), term(i + 2), term(i + 3)};
@@ -163,7 +165,9 @@ class WideKeyGradients {
         terms.drop(scores);
         block.fit_weights(rules_, scores);
       } else {
-        block.centre(args, rules_, terms, scores);
+        SWATH_UNROLL
+        for (i32 i = 0; i < Scores::kCount; ++i)
+          scores[i] = Block::centred(args, rules_, terms.dropped(i, scores[i]), block.record(i));
         shared_.handed_ring.wait(step_);
         for_each_handed([&](i32 i, float4 weights) {
           scores[i] *= weights.x;

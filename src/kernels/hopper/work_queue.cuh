@@ -26,21 +26,21 @@ struct alignas(8) Item {
 // would make ptxas take the caller's loop for divergent code, which has no uniform registers.
 //
 // Where items wait for each other, every ticket must be drawn by a block that is running. Otherwise a block's first
-// ticket is its index, which saves a trip to memory.
-template <bool kItemsWait>
+// ticket is its index, which saves a trip to memory, and without a counter the rest follow a grid apart.
+template <bool kItemsWait, bool kFromPreviousKernel = true>
 class WorkQueue {
  public:
   SWATH_INLINE WorkQueue(const WorkList& list, Item& item) : list_(list), item_(item) {
-    if (list_.table != nullptr) wait_for_previous_kernel();
+    if (kFromPreviousKernel && list_.table != nullptr) wait_for_previous_kernel();
   }
 
   // Sends for the next ticket without waiting for it, unless that has been done.
   SWATH_INLINE void draw() {
     if (state_ != kUsed) return;
     state_ = kDrawn;
-    ticket_ = kNone;
+
     if (list_.counter == nullptr) return;
-    wait_for_previous_kernel();
+    if constexpr (kFromPreviousKernel) wait_for_previous_kernel();
     draw_ticket(&list_.counter->drawn, ticket_);
   }
   SWATH_INLINE bool at_last_of_ticket() const { return bundled_ == 0; }
@@ -55,8 +55,10 @@ class WorkQueue {
       __syncwarp();
       item_.tile = tile;
       item_.kv_head = kv_head;
-    } else if (!open_ticket()) {
-      return false;
+    } else {
+      do {
+        if (!open_ticket()) return false;
+      } while (list_.reads_lengths && !fit_to_lengths());
     }
     __syncwarp();
     return true;
@@ -64,12 +66,12 @@ class WorkQueue {
 
  private:
   enum State : i32 { kFirst, kDrawn, kUsed };
-  static constexpr u32 kNone = 1U << 31;
 
   SWATH_INLINE bool open_ticket() {
     draw();
     const u32 ticket = uniform(ticket_) + (!kItemsWait && state_ == kDrawn ? gridDim.x : 0);
     state_ = kUsed;
+    if constexpr (!kItemsWait) ticket_ = ticket;
     const bool ragged = list_.table != nullptr;
     if (ragged ? !find(ticket) : ticket >= list_.uniform.end_ticket) return false;
     const Sequence sequence = ragged ? list_.table[cursor_] : list_.uniform;
@@ -88,6 +90,23 @@ class WorkQueue {
              .part = place.head - head * parts,
              .parts = parts};
     return true;
+  }
+
+  // False where the item lies past the end of its sequence.
+  SWATH_INLINE bool fit_to_lengths() {
+    __syncwarp();
+    const i32 batch = item_.batch, tile = item_.tile;
+    const Span own = (lane_index() == 0 ? list_.queries : list_.keys).span(batch);
+    const bool valid = !any_lane(!own.valid);
+    const i32 queries = uniform(own.length), keys = __shfl_sync(kAllLanes, own.length, 1);
+    const i32 tiles = valid ? list_.grain.tiles_of(queries, keys) : 0;
+    item_.query_start = uniform(own.start);
+    item_.key_start = __shfl_sync(kAllLanes, own.start, 1);
+    item_.queries = queries;
+    item_.keys = keys;
+    item_.tiles = tiles;
+    __syncwarp();
+    return any_lane(tile < tiles);
   }
 
   // A block's tickets ascend, so the search goes on from the last sequence, 32 at a time.

@@ -22,11 +22,6 @@ SWATH_INLINE i32 thread_row(i32 side) {
 }
 SWATH_INLINE i32 thread_column() { return 2 * (thread_index() & 3); }
 
-SWATH_INLINE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
-
 // A range of columns for each of a thread's rows, counted in the thread's own elements of that row.
 struct RowLimits {
   i32 begin[2], end[2];

@@ -33,9 +33,8 @@ SWATH_INLINE void store_if(bool wanted, unsigned short* target, uint4 chunk) {
 }
 
 // The faster way, where shared memory has room: each warp puts its 16 rows in a tile, for the copy engine to send.
-template <DType kType, i32 kColumns>
-SWATH_INLINE void stage_rows(Accumulator<kColumns>& matrix, const float (&factors)[2],
-                             Tile<kFragmentRows, kColumns>& tile) {
+template <DType kType, i32 kColumns, class Target>
+SWATH_INLINE void stage_rows(Accumulator<kColumns>& matrix, const float (&factors)[2], Target& tile) {
   matrix.scale_rows(factors);
   Operand<kType, kColumns> narrowed;
   narrowed.narrow(matrix);

@@ -1,6 +1,7 @@
 // Threads, warps and warpgroups: who is who, their registers, and the order of kernels in a stream.
 #pragma once
 
+#include "kernels/common/chain.cuh"
 #include "semantics/scalar.hpp"
 
 // A call inside a wgmma pipeline serialises it, so nothing is left to the inliner's judgement.
@@ -89,8 +90,7 @@ class Turns {
   i32 side_;
 };
 
-// Programmatic dependent launch: the next kernel may start now, and waits before it reads what this one writes.
-SWATH_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-SWATH_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+using gpu::let_next_kernel_start;
+using gpu::wait_for_previous_kernel;
 
 }  // namespace swath::tile
