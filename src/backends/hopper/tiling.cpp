@@ -278,7 +278,7 @@ Grain key_grain(const Problem& problem, const Device& device, const KeyTiling& t
   grain.run = 16;
   grain.run_from = problem.has(kMask) ? kMaxRows : 40;  // a run would wait for a tile that all queries see
 
-  settle_brevity(grain, problem, device);
+  if (tiling.can_read_lengths()) settle_brevity(grain, problem, device);
 
   // Parts need a float32 copy of dK and dV, so they are only for problems with few keys in all.
   const bool sorted = (problem.queries.ragged() || problem.keys.ragged()) && !grain.brief;

@@ -134,7 +134,8 @@ struct KeyPipeline {
 
  private:
   using Steps = KeySteps<kOp, kKeys>;
-  using Queue = WorkQueue<true>;  // items wait for each other over dQ, or over the parts of dK and dV
+  // Items wait for each other over dQ, or over the parts of dK and dV.
+  using Queue = WorkQueue<true, true, kTiling.can_read_lengths()>;
 
   // Steps still to load when the next ticket is drawn. One that is held for long keeps its successors waiting.
   static constexpr i32 kDrawLead = 2;

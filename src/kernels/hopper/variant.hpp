@@ -97,6 +97,9 @@ struct KeyTiling {
   i32 transposed_stages;  // of Q and dO, in FP8
 
   constexpr bool ordered() const { return d_q != QueryGradient::by_other_pass; }
+  constexpr bool can_read_lengths() const {
+    return d_q != QueryGradient::by_workers;
+  }  // which leaves the loader no registers
   constexpr i32 keys() const { return shares_keys ? kUnitRows : 2 * kUnitRows; }
   constexpr i32 warpgroups() const { return d_q == QueryGradient::by_third ? 4 : 3; }
 };

@@ -27,7 +27,7 @@ struct alignas(8) Item {
 //
 // Where items wait for each other, every ticket must be drawn by a block that is running. Otherwise a block's first
 // ticket is its index, which saves a trip to memory, and without a counter the rest follow a grid apart.
-template <bool kItemsWait, bool kFromPreviousKernel = true>
+template <bool kItemsWait, bool kFromPreviousKernel = true, bool kReadsLengths = true>
 class WorkQueue {
  public:
   SWATH_INLINE WorkQueue(const WorkList& list, Item& item) : list_(list), item_(item) {
@@ -58,7 +58,7 @@ class WorkQueue {
     } else {
       do {
         if (!open_ticket()) return false;
-      } while (list_.reads_lengths && !fit_to_lengths());
+      } while (kReadsLengths && list_.reads_lengths && !fit_to_lengths());
     }
     __syncwarp();
     return true;
@@ -95,18 +95,17 @@ class WorkQueue {
   // False where the item lies past the end of its sequence.
   SWATH_INLINE bool fit_to_lengths() {
     __syncwarp();
-    const i32 batch = item_.batch, tile = item_.tile;
-    const Span own = (lane_index() == 0 ? list_.queries : list_.keys).span(batch);
-    const bool valid = !any_lane(!own.valid);
-    const i32 queries = uniform(own.length), keys = __shfl_sync(kAllLanes, own.length, 1);
-    const i32 tiles = valid ? list_.grain.tiles_of(queries, keys) : 0;
-    item_.query_start = uniform(own.start);
-    item_.key_start = __shfl_sync(kAllLanes, own.start, 1);
-    item_.queries = queries;
-    item_.keys = keys;
-    item_.tiles = tiles;
+    const bool of_keys = lane_index() % 2 != 0;
+    const Span own = (of_keys ? list_.keys : list_.queries).span(item_.batch);
+    (of_keys ? item_.key_start : item_.query_start) = own.start;
+    (of_keys ? item_.keys : item_.queries) = own.length;
+
     __syncwarp();
-    return any_lane(tile < tiles);
+    const i32 tiles = list_.grain.tiles_of(item_.queries, item_.keys);
+    item_.tiles = tiles;
+    const bool exists = !any_lane(!own.valid || item_.tile >= tiles);
+    __syncwarp();
+    return exists;
   }
 
   // A block's tickets ascend, so the search goes on from the last sequence, 32 at a time.
