@@ -15,6 +15,7 @@ from torch import inf, nan
 import swath.torch
 from harness.compare import assert_same_bits, assert_values
 from harness.run import poisoned
+from swath._request import Inputs, Options
 
 features = pytest.mark.features
 
@@ -126,6 +127,25 @@ def test_huge_logits(backend, flat, multiple):
     q, _, v = flat(2)
     q.fill_(multiple * 2**15)
     assert_values(swath.torch.attention(q, q, v, backend=backend), 0.5)
+
+
+@features
+def test_huge_logits_with_alibi(backend, flat, device):
+    q, k, v = flat(256, dtype=torch.float16)
+    q[...], k[...], k[:, 0] = 8192, 0, 8192
+    slopes = torch.tensor([0.84], device=device)
+    assert_values(swath.torch.attention(q, k, v + 1, causal=True, alibi_slopes=slopes, backend=backend), 1)
+
+
+@features
+@pytest.mark.parametrize("shift", [-16, 16])
+def test_alibi_in_a_piece_of_a_longer_sequence(backend, flat, device, shift):
+    """Context parallelism moves ALiBi's diagonal off the window's, so a causal piece may have keys on both sides."""
+    options = Options(window=(-1, 0), diagonal="top_left", alibi_shift=shift, backend=backend)
+    inputs = Inputs(*flat(128), alibi_slopes=torch.tensor([0.25], device=device))
+    lse = swath._native.torch_forward(tuple(inputs), tuple(options), False, True, 0, True)[1]
+    ahead = torch.arange(128.0) - torch.arange(128.0)[:, None]
+    assert_values(lse, (-0.25 * (ahead - shift).abs()).masked_fill(ahead > 0, -inf).logsumexp(-1).double(), "lse")
 
 
 @pytest.mark.parametrize("logit", [-29952, 1024, 29952])

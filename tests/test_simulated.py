@@ -24,6 +24,10 @@ def test_masks_skip_tiles():
     simulate(132, ["reference", "known_results"], "-k", "hopper and (sparse_mask or not_computed or expanded)")
 
 
+def test_alibi_at_its_limits():
+    simulate(132, ["known_results"], "-k", "hopper and alibi")
+
+
 def test_items_in_parts_finish_with_few_blocks_resident():
     simulate(16, ["reference"], "-k", "hopper and q.1200-")
 

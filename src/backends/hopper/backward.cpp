@@ -21,10 +21,14 @@ BackwardPass::BackwardPass(const Problem& problem, const Operands& operands, con
       statistics_{operands.lse, operands.d_lse} {
   const auto [main, by_queries] = backward_kernels(problem, operands.d_out.dtype, static_cast<bool>(operands.d_lse));
   jobs_[0] = job_for(main);
-  if (by_queries) jobs_[job_count_++] = job_for(*by_queries);
+  if (by_queries) {
+    jobs_[job_count_++] = job_for(*by_queries);
+    if (runs_side_by_side(problem, jobs_[0].work.grain, jobs_[1].work.grain) && !getenv("NOSPLIT")) {
+      for (Job& job : jobs_) job.blocks = lesser<u32>(job.blocks, ceil_div(queue.device.multiprocessors, 2));
+    }
+  }
   if (operands.d_sinks) statistics_.delta = gpu::take_tensor(workspace_, DType::float32, gpu::query_extents(problem));
   if (!sweeps()) take_arrays(problem, main.op, main.by_keys);
-
   if (main.op.is_fp8()) take_fp8_arrays(problem);
 }
 
@@ -50,7 +54,6 @@ void BackwardPass::take_fp8_arrays(const Problem& problem) {
   const i64 heads = i64{problem.batch} * problem.queries.heads;
   extremes_ = workspace_.take<Extremes>(heads);
   head_scales_ = workspace_.take<HeadScales>(heads);
-
   // Sums count whole tiles, which may start before the first key that is seen.
   const i64 longest_sum = greater<i64>(round_up(problem.queries.longest, kUnitRows) * i64{problem.group()},
                                        problem.keys.longest + 2 * kUnitRows);
@@ -115,7 +118,6 @@ void BackwardPass::launch_statistics() {
                                  .batch = problem_.batch,
                                  .queries = operands.queries,
                                  .keys = operands.keys,
-
                                  .extremes = extremes_};
   launch_kernel(helper(KernelVariant::statistics),
                 args.query_blocks + (op.is_fp8() ? blocks(key_rows_, problem_.keys) : 0), args);
@@ -164,7 +166,6 @@ void BackwardPass::launch_bias_gradient() {
   Arguments args = backward_arguments(jobs_[0], boxes);
   args.d_bias = results_.d_bias;
   args.bias_shape = shape;
-
   launch_kernel(
       kernel,
       i64{shape.batch} * shape.heads * ceil_div(shape.queries, boxes.positions) * ceil_div(shape.keys, boxes.keys),

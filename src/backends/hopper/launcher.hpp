@@ -39,7 +39,8 @@ class Launcher {
   void launch_schedule(std::span<const Job> jobs);
   const jit::Kernel& load(const KernelVariant& kernel) const { return jit::kernel_for(kernel, queue_.device.index); }
 
-  // All but the first start early. Each waits for the one before it only where it needs that one's results.
+  // One that follows another of the pass starts early, unless that is cleared. It waits for the one before it only
+  // where it needs that one's results.
   template <class Parameters>
   void launch_kernel(const KernelVariant& kernel, i64 blocks, const Parameters& parameters) {
     if (blocks == 0) return;

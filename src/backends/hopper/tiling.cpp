@@ -31,7 +31,8 @@ Operation operation_for(const Problem& problem, Features features, bool keeps_ma
           .bias_dtype = problem.bias.dtype,
           .scales_first = scales_first,
           .keeps_max = keeps_max,
-          .slopes_one_way = (features & kAlibi) != 0 && problem.band.right <= 0 && !scales_first};
+          .slopes_one_way =
+              (features & kAlibi) != 0 && problem.band.right <= lesser(problem.band.alibi_shift, 0) && !scales_first};
 }
 
 // Packing a group's heads into a unit's rows leaves it fewer positions, and so fewer keys on the band's edges. A
@@ -148,8 +149,8 @@ QueryTiling fp8_forward_tiling(const Problem& problem, const Operation& op) {
   return tiling;
 }
 
-// Folding leaves no room for a key range, and comes too early for dropout.
-bool can_fold(const Operation& op) { return !op.scales_first && !op.has(kKeyRange | kDropout); }
+// Folding comes too early for dropout.
+bool can_fold(const Operation& op) { return !op.scales_first && !op.has(kDropout); }
 
 BackwardKernels fp8_backward_kernels(const Problem& problem, const Operation& op, bool has_d_lse) {
   const i32 heads = heads_per_unit(problem);
@@ -339,6 +340,12 @@ BackwardKernels backward_kernels(const Problem& problem, DType d_out_dtype, bool
 Grain grain_for(const Problem& problem, const Device& device, const KernelVariant& kernel) {
   if (kernel.kind == KernelVariant::sweep_backward) return sweep_grain(problem, device);
   return kernel.keeps_queries() ? query_grain(problem, device, kernel) : key_grain(problem, device, kernel.by_keys);
+}
+
+// A block takes longer to start than to do an item of one step.
+bool runs_side_by_side(const Problem& problem, const Grain& first, const Grain& second) {
+  return first.brief && second.brief &&
+         greater<i64>(i64{problem.queries.longest} * problem.group(), problem.keys.longest) <= kUnitRows;
 }
 
 }  // namespace swath::hopper

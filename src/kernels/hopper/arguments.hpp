@@ -33,8 +33,8 @@ struct WorkList {
   u32 heads;  // key-value heads
   i32 batch;
   Sequence uniform;        // where there is no table
-  bool reads_lengths;      // of a ragged batch that has none
-  Sequence* table;         // of a ragged batch, longest first
+  bool reads_lengths;      // for a ragged batch that is brief
+  Sequence* table;         // of a ragged batch that is not brief, longest first
   TicketCounter* counter;  // null where blocks take tickets in turn
   Sequences queries, keys;
 };
@@ -173,7 +173,6 @@ struct StatisticsArguments {
   FlatRows key_rows;
   i32 batch;
   Sequences queries, keys;
-
   Extremes* extremes;
 };
 

@@ -228,8 +228,9 @@ class BiasGradient {
       SWATH_UNROLL
       for (i32 side = 0; side < 2; ++side) {
         if (!rows.exists[side]) records[side] = {};  // it was not loaded
-        const Range keys = rows.exists[side] ? note.band.keys_of(rows.position[side]) : Range{};
-        limits.set(side, kOp.has(kKeyRange) ? keys & Plain::keys(records[side]) : keys);
+        const Range keys = keys_of_query<kOp.features & kKeyRange>(args.scores.ranges, note.band, note.batch,
+                                                                   note.query_start, rows.position[side]);
+        limits.set(side, rows.exists[side] ? keys : Range{});
       }
       weights.hide_outside(limits, note.key + across);
     }

@@ -68,14 +68,30 @@ struct KeyBlock {
   const RowRecord* records;
   i32 half;
 
-  SWATH_INLINE void hide_edges(const RowLimits& limits, Scores& scores) const {
+  // Which of the warp's 16 keys `key_range` leaves to two queries of each lane. Best asked while products run.
+  SWATH_INLINE u32 keys_in_range(const ScoreArguments& args) const {
+    if (!kOp.has(kKeyRange) || !step.has(StepNote::kOnEdge << half)) return 0;
+    const i32 thread = thread_index(), first = item.key + half * kUnitRows + (thread >> 5 & 3) * 16;
+    const auto bits_of = [&](i32 query) {
+      const Range keys = read_range(args.ranges.key_range, item.batch, item.query_start + min(query, step.last_query));
+      const auto bits_from = [&](i32 key) { return 0xffffU << clamped(key - first, 0, 16); };
+      return bits_from(keys.begin) & ~bits_from(keys.end) & 0xffff;
+    };
+    const i32 query = step.query() + 2 * (thread & 31);
+    return bits_of(query) | bits_of(query + 1) << 16;
+  }
+  SWATH_INLINE void hide_edges(const RowLimits& limits, u32 in_range, Scores& scores) const {
     if (!step.has(StepNote::kOnEdge << half)) return;
     scores.hide_outside(limits, step.query());
     if constexpr (kOp.has(kKeyRange)) {
-      const i32 first = item.rows(half).position[0];
+      const i32 lane = lane_index();
       SWATH_UNROLL
-      for (i32 i = 0; i < Scores::kCount; ++i) {
-        if (!Plain::keys(record(i)).contains(first + 8 * side_of(i))) scores[i] = -kInfinity;
+      for (i32 first = 0; first < Scores::kCount; first += 4) {
+        const u32 bits = __shfl_sync(kAllLanes, in_range, first + lane % 4) >> lane / 4;
+        SWATH_UNROLL
+        for (i32 i = 0; i < 4; ++i) {
+          if ((bits >> (16 * column_of(i) + 8 * side_of(i)) & 1) == 0) scores[first + i] = -kInfinity;
+        }
       }
     }
   }
@@ -110,11 +126,12 @@ struct KeyBlock {
       return kHolds ? RowRecord{held[i / 4 * 2 + i % 2].x, held[i / 4 * 2 + i % 2].y} : record(i);
     };
     const auto centre = [&](i32 i) { return centred(args, rules, terms.dropped(i, d_scores[i]), column(i)); };
+    const u32 in_range = keys_in_range(args);
     wait_products<1>(weights);
     if constexpr (kCapped) wait_products<0>(d_scores);
     const float2 row_terms = rules.template apply<kFolds>(args, terms, weights,
                                                           [&](i32 i, float slope) { d_scores[i] = centre(i) * slope; });
-    hide_edges(limits, weights);
+    hide_edges(limits, in_range, weights);
     SWATH_UNROLL
     for (i32 i = 0; i < Scores::kCount; ++i) {
       if (kHolds && side_of(i) == 0) held[i / 4 * 2 + i % 2] = *reinterpret_cast<const uint2*>(&record(i));

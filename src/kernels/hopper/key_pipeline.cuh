@@ -111,7 +111,7 @@ struct KeyPipeline {
   // The loading warp's whole job.
   SWATH_INLINE void load(const Arguments& args, Tiles& tiles) {
     wait_for_previous_kernel();
-    let_next_kernel_start();
+    let_next_kernel_start();  // only now, as the kernel for dQ does not wait
     Queue queue(args.work, drawn);
     u32 steps = 0;
     for (u32 use = 0; queue.next();) {

@@ -94,7 +94,8 @@ struct QueryPipeline {
 
   // Keeps only as far ahead of the loads as it must: what it has drawn, no other block can take.
   SWATH_INLINE void deal(const Arguments& args) {
-    // All that dQ needs is ready before the kernel for dK and dV lets it start, so it fills the end of that one.
+    // dQ fills the end of the kernel for dK and dV. That one lets it start after waiting for all that both need, which
+    // nothing in the pass has read before it was written, so no cache holds it stale.
     WorkQueue<false, !kLoadsGradient> queue(args.work, dealt);
     u32 use = 0, first_worker = 0;
     for (; queue.next(); ++use) {

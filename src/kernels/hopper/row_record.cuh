@@ -6,12 +6,11 @@
 
 namespace swath::hopper {
 
-// Floats, followed by the row's key range.
+// Two floats.
 template <Operation kOp>
 struct PlainRecord {
-  static SWATH_INLINE RowRecord make(float lse, float delta, Range keys) {
-    return {__float_as_uint(kOp.scales_first ? lse : lse * kLog2E), __float_as_uint(delta),
-            static_cast<u32>(keys.begin), static_cast<u32>(keys.end)};
+  static SWATH_INLINE RowRecord make(float lse, float delta) {
+    return {__float_as_uint(kOp.scales_first ? lse : lse * kLog2E), __float_as_uint(delta)};
   }
   // A bias may be so low that only its difference from lse can be scaled.
   static SWATH_INLINE float probability(float exponent_factor, float score, const RowRecord& row) {
@@ -25,9 +24,6 @@ struct PlainRecord {
   // Makes `centred` give `factor` times as much, if its scale is multiplied too.
   static SWATH_INLINE void scale_delta(RowRecord& row, float factor) {
     row.words[1] = __float_as_uint(__uint_as_float(row.words[1]) * factor);
-  }
-  static SWATH_INLINE Range keys(const RowRecord& row) {
-    return {static_cast<i32>(row.words[2]), static_cast<i32>(row.words[3])};
   }
 };
 
@@ -93,22 +89,19 @@ struct FoldedRecord {
 template <Operation kOp>
 class RecordMaker {
  public:
-  SWATH_INLINE void fetch(const RecordSources& sources, const View& key_range, i32 batch, i32 head, i32 row) {
+  SWATH_INLINE void fetch(const RecordSources& sources, i32 batch, i32 head, i32 row) {
     lse_ = *sources.lse.at<float>(batch, head, row);
     if (sources.d_lse || sources.delta) {  // rare, and long enough together to be jumped over
       if (sources.d_lse) d_lse_ = *sources.d_lse.at<float>(batch, head, row);
       if (sources.delta) delta_ = sources.delta.at<float>(batch, head, row);
     }
-    if constexpr (kOp.has(kKeyRange)) keys_ = read_range(key_range, batch, row);
   }
 
   // An empty row's scores are all -inf, and any finite record leaves them so.
   SWATH_INLINE float lse() const { return lse_ == -kInfinity ? 0 : lse_; }
   SWATH_INLINE float delta(float total) const { return lse_ == -kInfinity ? 0 : total - d_lse_; }
 
-  SWATH_INLINE RowRecord plain(float total) const {
-    return PlainRecord<kOp>::make(lse(), written(delta(total)), keys_);
-  }
+  SWATH_INLINE RowRecord plain(float total) const { return PlainRecord<kOp>::make(lse(), written(delta(total))); }
   SWATH_INLINE RowRecord folded(float total, float inverse_scale) const {
     return FoldedRecord::make(lse(), written(delta(total)), inverse_scale);
   }
@@ -122,7 +115,6 @@ class RecordMaker {
  private:
   float lse_ = -kInfinity, d_lse_ = 0;
   float* delta_ = nullptr;
-  Range keys_;
 };
 
 }  // namespace swath::hopper

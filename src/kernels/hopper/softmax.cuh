@@ -43,7 +43,7 @@ struct OnlineSoftmax {
     Exponents exponents{{factor_pair.x, factor_pair.y}};
     auto& [factors, shift] = exponents;
     constexpr bool kBounds = kBoundsTops && !kFirst;
-    const float terms[2] = {row_terms.x, row_terms.y};
+    float terms[2] = {row_terms.x, row_terms.y};
     float top[2];
     kBounds ? bound_tops(scores, top) : find_tops(scores, top);
     SWATH_UNROLL
@@ -68,7 +68,7 @@ struct OnlineSoftmax {
     }
     SWATH_UNROLL
     for (i32 side = 0; side < 2; ++side) maximum[side] = kFirst ? top[side] : fmaxf(maximum[side], top[side]);
-    if (moves) move<kFirst>(top, factors, shift, scores);
+    if (moves) move<kFirst>(top, factors, shift, terms, scores);
     SWATH_UNROLL
     for (i32 side = 0; side < 2 && kOp.slopes_one_way; ++side)
       shift[side] = fmaf(terms[side], factors[side], shift[side]);
@@ -116,7 +116,7 @@ struct OnlineSoftmax {
   }
 
   template <bool kFirst, i32 kColumns>
-  SWATH_INLINE void move(const float (&top)[2], const float (&factors)[2], float (&shift)[2],
+  SWATH_INLINE void move(const float (&top)[2], const float (&factors)[2], float (&shift)[2], float (&terms)[2],
                          Accumulator<kColumns>& scores) {
     SWATH_UNROLL
     for (i32 side = 0; side < 2; ++side) {
@@ -135,14 +135,17 @@ struct OnlineSoftmax {
       shift[side] = kByTile ? fmaf(-moved, factor, kLift) : -moved * factor;
     }
     if (__builtin_expect(any_lane(is_large(shift[0]) | is_large(shift[1])), 0)) {
-      float exact[2];
+      float exact[2], own[2];
       SWATH_UNROLL
       for (i32 side = 0; side < 2; ++side) {
         exact[side] = is_large(shift[side]) ? reference[side] : 0;
+        own[side] = is_large(shift[side]) ? terms[side] : 0;  // to round as it did in the reference
+        terms[side] -= own[side];
         shift[side] = is_large(shift[side]) ? kLift : shift[side];
       }
       SWATH_UNROLL
-      for (i32 i = 0; i < scores.kCount; ++i) scores[i] -= exact[side_of(i)];
+      for (i32 i = 0; i < scores.kCount; ++i)
+        scores[i] = (kOp.slopes_one_way ? scores[i] + own[side_of(i)] : scores[i]) - exact[side_of(i)];
     }
   }
 };

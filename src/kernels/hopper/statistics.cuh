@@ -118,7 +118,7 @@ class Statistics {
     const auto own = rows.row(rows.lane);
     const u32 index = args.rows.index(own.batch, rows.head, own.index);
     RecordMaker<kOp> maker;
-    if (rows.has_own()) maker.fetch(args.statistics, args.scores.ranges.key_range, own.batch, rows.head, own.index);
+    if (rows.has_own()) maker.fetch(args.statistics, own.batch, rows.head, own.index);
     if constexpr (kOp.is_fp8()) {
       const Fp8Scales& scales = args.scores.fp8;
       const i32 sequence = rows.sequence(args.queries, args.batch);

@@ -250,7 +250,7 @@ class SweepBackward {
                                             RecordMaker<kOp>& maker) {
     const i32 query = note.tile * kUnitRows + thread_index() % kUnitRows;
     if (query < item.segment.band.queries)
-      maker.fetch(args.statistics, {}, item.batch, note.head, item.query_start + query);
+      maker.fetch(args.statistics, item.batch, note.head, item.query_start + query);
     __syncwarp();
   }
 

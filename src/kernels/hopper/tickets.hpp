@@ -96,8 +96,8 @@ struct Grain {
   i32 multiprocessors;
   i32 key_rows;      // of the whole batch, if it is ragged
   bool heads_outer;  // in the walk of an item of keys
-  bool
-      brief;  // sequences are not sorted, but each gets the tickets of the longest; blocks of queries take them in turn
+  // Sequences are not sorted, but each gets the tickets of the longest. Blocks of queries take them in turn.
+  bool brief;
 
   constexpr u32 query_units(i32 queries) const { return ceil_div(queries, positions) * units_across; }
 

@@ -97,9 +97,8 @@ struct KeyTiling {
   i32 transposed_stages;  // of Q and dO, in FP8
 
   constexpr bool ordered() const { return d_q != QueryGradient::by_other_pass; }
-  constexpr bool can_read_lengths() const {
-    return d_q != QueryGradient::by_workers;
-  }  // which leaves the loader no registers
+  // Workers that make dQ leave the loader no registers for it.
+  constexpr bool can_read_lengths() const { return d_q != QueryGradient::by_workers; }
   constexpr i32 keys() const { return shares_keys ? kUnitRows : 2 * kUnitRows; }
   constexpr i32 warpgroups() const { return d_q == QueryGradient::by_third ? 4 : 3; }
 };

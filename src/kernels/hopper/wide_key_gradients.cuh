@@ -148,13 +148,14 @@ class WideKeyGradients {
       if constexpr (!kFirst) finish_gradient<1>();
       rules_.set_head(args, note.head, pipe_.scales[slot]);
       const auto terms = rules_.terms(args, note.query());
+      const u32 in_range = kMakesValues ? block.keys_in_range(args) : 0;
       Barrier& handed = kMakesValues ? shared_.handed_ring.acquire(step_) : shared_.handed_ring.empty(step_);
       wait_products<0>(scores);
 
       if constexpr (kMakesValues) {
         Scores slopes;
         rules_.apply(args, terms, scores, [&](i32 i, float slope) { slopes[i] = slope; });
-        block.hide_edges(limits_, scores);
+        block.hide_edges(limits_, in_range, scores);
         SWATH_UNROLL
         for (i32 i = 0; i < Scores::kCount; ++i)
           scores[i] = Block::probability(args, rules_, scores[i], block.record(i));
