@@ -122,9 +122,18 @@ void copy_by_thread(Warp& warp, const Instruction& in, Lanes lanes) {
   });
 }
 
-void wait_for_thread_copies(Warp& warp, const Instruction& /*in*/, Lanes lanes) {
+void commit_thread_copies(Warp& warp, const Instruction& /*in*/, Lanes lanes) {
+  for_each(lanes, [&](u32 lane) { warp.committed_copies[lane] = warp.thread_copies[lane].size(); });
+}
+
+template <bool kAll>
+void wait_for_thread_copies(Warp& warp, const Instruction& in, Lanes lanes) {
+  if (kAll) commit_thread_copies(warp, in, lanes);
   for_each(lanes, [&](u32 lane) {
-    for (const auto& complete : std::exchange(warp.thread_copies[lane], {})) complete();
+    auto& copies = warp.thread_copies[lane];
+    const auto end = copies.begin() + static_cast<std::ptrdiff_t>(std::exchange(warp.committed_copies[lane], 0));
+    std::for_each(copies.begin(), end, [](const auto& complete) { complete(); });
+    copies.erase(copies.begin(), end);
   });
 }
 
@@ -139,8 +148,10 @@ void discard(Warp& warp, const Instruction& in, Lanes lanes) {
 bool decode_copy(Instruction& in) {
   if (in.name() == "discard") return in.uses(discard);
   if (in.name() != "cp") return false;
+  if (in.has("commit_group") && !in.has("bulk")) return in.uses(commit_thread_copies);
   if (in.has("commit_group")) return in.uses([](Warp&, const Instruction&, Lanes) {});
-  if (in.has("wait_all") || in.text.ends_with("async.wait_group 0")) return in.uses(wait_for_thread_copies);
+  if (in.has("wait_all")) return in.uses(wait_for_thread_copies<true>);
+  if (in.text.ends_with("async.wait_group 0")) return in.uses(wait_for_thread_copies<false>);
   if (in.has("wait_group")) return in.has("bulk") && in.uses(wait_for_bulk_stores);
   if (!in.has("bulk")) {
     const char last = in.text[in.text.find_last_of(", ") + 1];

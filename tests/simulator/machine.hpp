@@ -151,6 +151,7 @@ struct Warp {
   std::deque<std::vector<u32>> product_reads;  // of each unfinished group; the last is still open
   std::array<std::vector<u32>, kLanes> bulk_reads;
   std::array<std::vector<std::function<void()>>, kLanes> thread_copies;
+  std::array<std::size_t, kLanes> committed_copies{};  // how many of those
 
   Register& operator[](u32 number) { return registers[number]; }
   u64 address(const Instruction& in, u32 operand, u32 lane) const {

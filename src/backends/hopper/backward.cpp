@@ -21,12 +21,7 @@ BackwardPass::BackwardPass(const Problem& problem, const Operands& operands, con
       statistics_{operands.lse, operands.d_lse} {
   const auto [main, by_queries] = backward_kernels(problem, operands.d_out.dtype, static_cast<bool>(operands.d_lse));
   jobs_[0] = job_for(main);
-  if (by_queries) {
-    jobs_[job_count_++] = job_for(*by_queries);
-    if (runs_side_by_side(problem, jobs_[0].work.grain, jobs_[1].work.grain) && !getenv("NOSPLIT")) {
-      for (Job& job : jobs_) job.blocks = lesser<u32>(job.blocks, ceil_div(queue.device.multiprocessors, 2));
-    }
-  }
+  if (by_queries) jobs_[job_count_++] = job_for(*by_queries);
   if (operands.d_sinks) statistics_.delta = gpu::take_tensor(workspace_, DType::float32, gpu::query_extents(problem));
   if (!sweeps()) take_arrays(problem, main.op, main.by_keys);
   if (main.op.is_fp8()) take_fp8_arrays(problem);

@@ -52,8 +52,8 @@ i32 span_of_pair(const Problem& problem, i32 heads) {
 // The tile that covers a pair of units at least cost, where a step costs as much as 32 more keys.
 i32 fitted_keys(const Problem& problem, const Operation& op, i32 heads, i32 most) {
   if (op.has(kTerms)) return 64;
-  if (op.anchors_tiles()) return is_small(op) || is_wide(op) ? 64 : 128;  // a power of two, like a page
-  if (!is_narrow(problem)) return lesser(most, 128);
+  if (op.anchors_tiles()) return is_small(op) || is_wide(op) ? 64 : 128;        // a power of two, like a page
+  if (!is_narrow(problem)) return lesser(most, op.has(kKeyRange) ? 112 : 128);  // ranges are often short
   const auto cost = [&](i32 keys) { return ceil_div(span_of_pair(problem, heads), keys) * (keys + 32); };
   i32 best = 64;
   for (i32 keys = 80; keys <= most; keys += 16) best = cost(keys) < cost(best) ? keys : best;
@@ -267,7 +267,8 @@ Grain key_grain(const Problem& problem, const Device& device, const KeyTiling& t
   // With one or two heads, the items that run together are neighbours, and must not meet a tile of dQ at once.
   const gpu::Extents keys = gpu::key_extents(problem);
   const bool slides_far = band_width(problem) <= problem.queries.longest / 4;
-  grain.heads_outer = is_narrow(problem) || (slides_far && i64{keys.batch} * keys.heads <= 2);
+  const bool slides = band_width(problem) <= problem.queries.longest / 2;
+  grain.heads_outer = is_narrow(problem) || (slides && i64{keys.batch} * keys.heads <= 2);
   // Passing a tile of dQ on takes about 3 us.
   const i32 steps_per_handover = grain.heads_outer ? 1 : tiling.d_q == QueryGradient::by_third ? 5 : 2;
   grain.spacing = tiling.ordered() ? steps_per_handover * device.multiprocessors : 0;
@@ -340,12 +341,6 @@ BackwardKernels backward_kernels(const Problem& problem, DType d_out_dtype, bool
 Grain grain_for(const Problem& problem, const Device& device, const KernelVariant& kernel) {
   if (kernel.kind == KernelVariant::sweep_backward) return sweep_grain(problem, device);
   return kernel.keeps_queries() ? query_grain(problem, device, kernel) : key_grain(problem, device, kernel.by_keys);
-}
-
-// A block takes longer to start than to do an item of one step.
-bool runs_side_by_side(const Problem& problem, const Grain& first, const Grain& second) {
-  return first.brief && second.brief &&
-         greater<i64>(i64{problem.queries.longest} * problem.group(), problem.keys.longest) <= kUnitRows;
 }
 
 }  // namespace swath::hopper

@@ -21,7 +21,4 @@ BackwardKernels backward_kernels(const Problem& problem, DType d_out_dtype, bool
 
 Grain grain_for(const Problem& problem, const Device& device, const KernelVariant& kernel);
 
-// Whether the two kernels of a backward pass should take half of the device each.
-bool runs_side_by_side(const Problem& problem, const Grain& first, const Grain& second);
-
 }  // namespace swath::hopper

@@ -173,7 +173,9 @@ struct QueryPipeline {
         if (kLoadsKeys && left == draw_at) nearly_loaded.arrive_as_warp();
         source.look_up();
         Barrier& loaded = kLoadsKeys ? key_ring.acquire(tile) : value_ring.acquire(tile);
-        if constexpr (kOp.has(kMask) && kLoadsKeys) first_columns[key_ring.slot(tile)] = column;
+        if constexpr (kOp.has(kMask) && kLoadsKeys) {
+          if (elected()) first_columns[key_ring.slot(tile)] = column;  // the lane that arrives
+        }
         source.template load<kLoadsKeys, kLoadsValues>(k[key_ring.slot(tile)], values(tile), loaded);
         // After the first tile, as Q's buffer may be the last to come free.
         if (kTransposes && left == uniform(note.item_tiles)) load_queries(args, units, query_uses, elected());

@@ -39,7 +39,7 @@ class StagedBias {
   // The elements come in pairs, in an accumulator's order.
   SWATH_INLINE void take(const Buffer& buffer, u32 (&pairs)[16]) {
     sent_ = false;
-    wait_for_copies();
+    wait_for_committed_copies();
     __syncwarp();
     const u32 thread = thread_index();
     SWATH_UNROLL

@@ -66,9 +66,10 @@ SWATH_INLINE void copy_chunk(u32 address, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(__cvta_generic_to_global(source))
                : "memory");
 }
-// Closing the group takes a trip to memory's queue, so it is best done long before the wait.
+SWATH_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// The same in two steps. The first takes a trip to memory's queue, so it is best made long before the second.
 SWATH_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-SWATH_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+SWATH_INLINE void wait_for_committed_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 SWATH_INLINE void load_matrices(u32* words, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
