@@ -79,6 +79,9 @@ def ours(w: Workload, x: Inputs) -> Prepared:
     options = {"layout": w.layout, "alibi_slopes": x.slopes, "dropout_p": w.dropout, "return_max_logit": w.max_logit}
     if w.as_key_range:
         options["key_range"] = key_range(w).to(x.q.device)
+    elif w.as_mask:
+        keys, ranges = torch.arange(w.lengths[0], device=x.q.device), key_range(w).to(x.q.device)[0]
+        options["mask"] = (ranges[:, :1] <= keys) & (keys < ranges[:, 1:])
     else:
         options |= {"window": w.window, "cu_seqlens_q": x.cu_seqlens, "cu_seqlens_kv": x.cu_seqlens} | longest(w)
     if w.page_size:

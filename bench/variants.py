@@ -3,6 +3,7 @@
 offgrid: lengths and window ends off multiples of 64, other head ratios, float16 and other layouts
 fill: a batch of one with few heads, and one long document among hundreds of short ones
 key_range: a window and a packed batch, each written as ranges of keys
+mask: a window and causal attention, each written as a boolean mask
 sinks: with sinks and their gradient, against without
 pages: decoding from pages of 16 tokens
 """
@@ -65,6 +66,7 @@ BLOCKS = {
         changed(NAMED[name], "as key_range", as_key_range=True)
         for name in ("longformer", "lookahead", "sft", "embeddings")
     ],
+    "mask": [changed(NAMED[name], "as mask", as_mask=True) for name in ("longformer", "llama3")],
     "sinks": [changed(replace(NAMED["gpt-oss"], sinks=False), "with sinks", sinks=True)],
     "pages": [changed(w, "pages of 16", page_size=16) for w in WORKLOADS if w.group == "decode"],
 }

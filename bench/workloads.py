@@ -34,6 +34,7 @@ class Workload:
     # Other ways to state the same problem, which only Swath is timed on.
     layout: str = "bshd"
     as_key_range: bool = False
+    as_mask: bool = False
     page_size: int = 0
 
     @property

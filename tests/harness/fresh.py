@@ -1,5 +1,6 @@
 """Checks that need a process of their own: `python -m harness.fresh CHECK BACKEND`. Importing this starts no CUDA."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -40,6 +41,7 @@ def fork_after_import(backend, device):
 @contextmanager
 def spare_memory(size, device):
     """Only so many more bytes can be had, without taking any from other processes."""
+    gc.collect()  # what a failed step left behind would come free in the next
     if device == "cuda":
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties().total_memory
