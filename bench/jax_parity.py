@@ -1,4 +1,4 @@
-"""A training step through JAX beside the same step through PyTorch. Steps are queued back to back, to hide the host."""
+"""A training step through JAX beside the same step through PyTorch. The times are the GPU's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from contenders import longest
 from inputs import make_inputs
 from interfaces import jax_step
-from timing import queued_us
+from timing import busy_us
 from workloads import WORKLOADS, Workload
 
 import swath.torch
@@ -38,17 +38,17 @@ def steps(w: Workload, device: str) -> tuple[Callable[[], Any], Callable[[], Any
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["window", "packed"], help="groups or workloads")
-    parser.add_argument("--calls", type=int, default=25, help="in each round")
+    parser.add_argument("--calls", type=int, default=4, help="in each round")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"{'microseconds on ' + device:28}{'PyTorch':>12}{'JAX':>12}{'ratio':>8}")
     for w in WORKLOADS:
         if w.train and {w.group, w.name} & set(args.names):
             pair = steps(w, device)
-            _, *rounds = (
-                [queued_us(step, device, args.calls, jax.block_until_ready) for step in pair] for _ in range(4)
-            )
-            in_torch, in_jax = map(statistics.median, zip(*rounds, strict=True))
+            times: dict[Any, list[float]] = {step: [] for step in pair}
+            for step in (*pair, *reversed(pair)) * 4:  # so that neither always finds the GPU the warmer
+                times[step].append(busy_us(step, device, args.calls, jax.block_until_ready))
+            in_torch, in_jax = (statistics.median(each[1:]) for each in times.values())
             print(f"{w.name:28}{in_torch:12.0f}{in_jax:12.0f}{in_jax / in_torch:8.3f}", flush=True)
             torch.cuda.empty_cache()
 
