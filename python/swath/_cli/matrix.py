@@ -50,9 +50,9 @@ This page is the output of `swath support`, and a test fails when it is stale. F
 
 def has_run(backend: str | None, problem: Problem, device: str) -> bool:
     """Whether the back end has passed tests of this kind of problem on real hardware."""
-    if backend == "hopper" and problem.mask:
+    if backend == "cudnn" and problem.fp8:
         return False
-    return backend is not None and (device == "cpu" or (device == "sm_90" and not problem.fp8))
+    return backend is not None and device in ("cpu", "sm_90")
 
 
 def cell(problem: Problem, device: str) -> str:
