@@ -48,16 +48,14 @@ This page is the output of `swath support`, and a test fails when it is stale. F
 """
 
 
-def has_run(backend: str | None, problem: Problem, device: str) -> bool:
-    """Whether the back end has passed tests of this kind of problem on real hardware."""
-    if backend == "cudnn" and problem.fp8:
-        return False
+def has_run(backend: str | None, device: str) -> bool:
+    """Whether the back end has passed its tests on real hardware of this kind."""
     return backend is not None and device in ("cpu", "sm_90")
 
 
 def cell(problem: Problem, device: str) -> str:
     def marked(backend: str | None) -> str:
-        return f"**{backend}**" if has_run(backend, problem, device) else backend or "none"
+        return f"**{backend}**" if has_run(backend, device) else backend or "none"
 
     text = marked(problem.explain(device).backend)
     for nondeterministic, note in ((False, ""), (True, "†")):
